@@ -1,0 +1,24 @@
+"""The `mdha` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import os
+import sys
+
+from mdha.errors import MdhaError, ParityError
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from mdha.cli import making, running  # noqa: F401  (importing registers their commands)
+    from mdha.cli.options import app
+
+    try:
+        app(prog_name="mdha")
+    except MdhaError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, ParityError) else 2)
+    except ModuleNotFoundError as error:
+        print(f"error: this command needs {error.name}; install mdha with its dependencies", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

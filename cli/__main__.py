@@ -1,0 +1,3 @@
+from mdha.cli import main
+
+main()

@@ -1,0 +1,40 @@
+"""The command group, and the arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from mdha import __version__
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder written by `mdha export`.")]
+BackendName = Literal["auto", "cpu", "cuda", "tensorrt"]
+Backend = Annotated[BackendName, typer.Option(help="Where to run.")]
+Device = Annotated[int, typer.Option(min=0, help="The GPU's index.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. [default: one per core]")]
+Heads = Annotated[int | None, typer.Option(min=1, help="For a labml-nn file whose shapes do not tell.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Tolerances = Annotated[
+    list[str] | None,
+    typer.Option("--tolerance", metavar="NAME=VALUE", help="Override a tolerance, such as kl=0.05."),
+]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"mdha {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    """Export, verify, build and serve models with Multi-DConv-Head Attention.
+
+    Exit codes: 0 done, 1 a parity check failed, 2 bad input or a missing requirement.
+    """

@@ -1,0 +1,167 @@
+"""Checkpoints: `config.json`, `model.safetensors`, and the tokenizer's files where there are any."""
+
+import json
+import os
+import pickle
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import safetensors.torch
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from mdha._files import read_json, read_text
+from mdha._folders import replacing
+from mdha.errors import InputError, brief
+from mdha.models.config import StackConfig
+
+FORMAT_VERSION = 1
+_FILES = {"config.json", "model.safetensors", "tokenizer.json", "chat.json"}
+_WRAPPERS = ("module", "_orig_mod")  # DistributedDataParallel and torch.compile
+
+
+class Architecture(nn.Module):
+    """A model that a config describes whole."""
+
+    _kind: ClassVar[str]
+    _config_type: ClassVar[type[StackConfig]]
+    config: StackConfig
+    tokenizer: Tokenizer | None = None
+    """Saved with the model and put in its bundle."""
+    _chat: dict[str, str] | None = None
+    """The chat template, and the special tokens that it may name."""
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint, replacing an earlier one in the same place."""
+        header = {"format_version": FORMAT_VERSION, "kind": self._kind}
+        with replacing(Path(folder), is_checkpoint, "an mdha checkpoint") as new:
+            config = json.dumps(header | self.config.model_dump(), indent=2)
+            (new / "config.json").write_text(config + "\n", "utf-8")
+            tensors = {name: value.contiguous() for name, value in self.state_dict().items()}
+            safetensors.torch.save_file(tensors, new / "model.safetensors")
+            shutil.copymode(new / "config.json", new / "model.safetensors")  # safetensors writes 0600
+            self._write_text_files(new)
+
+    def _write_text_files(self, folder: Path) -> None:
+        if self.tokenizer is not None:
+            (folder / "tokenizer.json").write_text(self.tokenizer.to_str(), "utf-8")
+        if self._chat is not None:
+            (folder / "chat.json").write_text(json.dumps(self._chat, indent=2), "utf-8")
+
+    @classmethod
+    def _empty(cls, config: StackConfig) -> Self:
+        """The model without weights, to be filled by `_assign`."""
+        with torch.device("meta"):
+            return cls(config)
+
+    def _assign(self, tensors: Mapping[str, Tensor], origin: str) -> Self:
+        """Takes exactly the tensors that this model needs."""
+        wanted = self.state_dict()
+        if missing := sorted(wanted.keys() - tensors.keys()):
+            raise InputError(f"{origin} has nothing for {some(missing)}; the checkpoint is incomplete")
+        if unused := sorted(tensors.keys() - wanted.keys()):
+            raise InputError(f"{origin} has tensors that this architecture does not use: {some(unused)}")
+        for name, value in tensors.items():
+            if value.shape != wanted[name].shape:
+                raise InputError(
+                    f"{origin}: {name} has shape {list(value.shape)}, "
+                    f"but the config needs {list(wanted[name].shape)}"
+                )
+            if not torch.isfinite(value).all():
+                raise InputError(f"{origin}: {name} holds NaN or infinity; use an earlier checkpoint")
+        copies = {
+            name: value.detach().to("cpu", wanted[name].dtype, copy=True).contiguous()
+            for name, value in tensors.items()
+        }
+        self.load_state_dict(copies, assign=True)
+        return self.eval()
+
+
+def some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def is_checkpoint(folder: Path) -> bool:
+    try:
+        marked = "format_version" in read_json(folder / "config.json")
+    except InputError:
+        return False
+    return marked and {file.name for file in folder.iterdir()} <= _FILES
+
+
+def read_checkpoint(folder: Path, kinds: Mapping[str, type[Architecture]]) -> Architecture:
+    fields = read_json(folder / "config.json")
+    version, kind = fields.pop("format_version", 1), fields.pop("kind", "decoder")
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has checkpoint format {version!r}, but this mdha reads {FORMAT_VERSION}; upgrade mdha"
+        )
+    if not isinstance(kind, str) or kind not in kinds:
+        raise InputError(f"{folder / 'config.json'}: kind must be one of {', '.join(kinds)}, not {kind!r}")
+    model = kinds[kind]._empty(kinds[kind]._config_type(**fields))
+    model._assign(read_tensors(folder / "model.safetensors"), str(folder))
+    model.tokenizer = read_tokenizer(folder)
+    if (folder / "chat.json").exists():
+        model._chat = read_json(folder / "chat.json")
+    return model
+
+
+def read_tokenizer(folder: Path) -> Tokenizer | None:
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        return None
+    text = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises the base class
+        raise InputError(f"{path} is not a valid tokenizer: {brief(error)}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """The state dict in a safetensors or torch file. No code in the file is ever run."""
+    if not path.is_file():
+        raise InputError(f"{path} does not exist")
+    try:
+        if path.suffix == ".safetensors":
+            content: Any = safetensors.torch.load_file(path)
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} is damaged, or holds Python objects that are unsafe to load; "
+            "save only tensors, with torch.save(model.state_dict(), path)"
+        ) from None
+    except Exception as error:  # each format fails in its own way on a damaged file
+        raise InputError(f"{path} is damaged or is no checkpoint; copy it again ({brief(error)})") from None
+    found = _state_dicts(content, "")
+    if not found:
+        raise InputError(f"{path} holds no state dict; save one with torch.save(model.state_dict(), path)")
+    most = max(map(len, found.values()))
+    keys = [key for key, tensors in found.items() if len(tensors) == most]
+    if len(keys) > 1:
+        raise InputError(f"{path} holds several state dicts ({some(keys)}); save the one you want alone")
+    return unwrapped(found[keys[0]])
+
+
+def _state_dicts(content: Any, key: str) -> dict[str, dict[str, Tensor]]:
+    """Each group of named tensors in a training checkpoint, by where it is nested."""
+    if not isinstance(content, Mapping) or key.count("/") > 4:
+        return {}
+    tensors = {k: v for k, v in content.items() if isinstance(k, str) and isinstance(v, Tensor)}
+    found = {key: tensors} if tensors else {}
+    for name, value in content.items():
+        found |= _state_dicts(value, f"{key}/{name}")
+    return found
+
+
+def unwrapped(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        ".".join(part for part in name.split(".") if part not in _WRAPPERS): value
+        for name, value in tensors.items()
+    }
