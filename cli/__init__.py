@@ -8,7 +8,7 @@ from mdha.errors import MdhaError, ParityError
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from mdha.cli import making, running  # noqa: F401  (importing registers their commands)
+    from mdha.cli import making, running, telling  # noqa: F401  (importing registers their commands)
     from mdha.cli.options import app
 
     try:

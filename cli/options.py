@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from mdha import __version__
+from mdha.errors import InputError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -22,6 +23,14 @@ Tolerances = Annotated[
     list[str] | None,
     typer.Option("--tolerance", metavar="NAME=VALUE", help="Override a tolerance, such as kl=0.05."),
 ]
+ReportFile = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also write the result as one page.")]
+
+
+def parse_tolerances(given: list[str] | None) -> dict[str, float]:
+    try:
+        return {name.strip(): float(value) for name, value in (text.split("=") for text in given or ())}
+    except ValueError:
+        raise InputError("--tolerance takes NAME=VALUE, such as kl=0.05") from None
 
 
 def _version(asked: bool) -> None:

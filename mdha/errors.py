@@ -25,6 +25,10 @@ class BackendError(MdhaError, RuntimeError):
     """A back end or the engine builder is unavailable, or failed."""
 
 
+class UnavailableError(BackendError):
+    """This machine or bundle lacks something that a back end needs, so `auto` may pass it over."""
+
+
 class ParityError(MdhaError, AssertionError):
     """Results depart from the source model. `report` holds the measurements."""
 

@@ -17,6 +17,7 @@ from mdha._files import read_json, read_text
 from mdha._folders import replacing
 from mdha.errors import InputError, brief
 from mdha.models.config import StackConfig
+from mdha.models.mixing import Observer
 
 FORMAT_VERSION = 1
 _FILES = {"config.json", "model.safetensors", "tokenizer.json", "chat.json"}
@@ -33,6 +34,8 @@ class Architecture(nn.Module):
     """Saved with the model and put in its bundle."""
     _chat: dict[str, str] | None = None
     """The chat template, and the special tokens that it may name."""
+    _observer: Observer | None = None
+    """Set by the parity gate while it records."""
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes a checkpoint, replacing an earlier one in the same place."""

@@ -21,7 +21,7 @@ class Encoder(TokenStack, Architecture):
         self.head = nn.Linear(config.width, len(config.labels)) if config.output == "scores" else None
 
     def forward(self, tokens: Tensor, padding_mask: Tensor | None = None) -> Tensor:
-        return self._run(tokens, Mixer(tokens, padding_mask))
+        return self._run(tokens, Mixer(tokens, padding_mask, observer=self._observer))
 
     def _run(self, tokens: Tensor, mixer: Mixer) -> Tensor:
         hidden = self.norm(self._hidden(self._checked(tokens, mixer), mixer))

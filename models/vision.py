@@ -94,7 +94,7 @@ class VisionTransformer(Stack, Architecture):
         self.head = nn.Linear(config.width, len(config.labels))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self._run(pixels, Mixer(pixels))
+        return self._run(pixels, Mixer(pixels, observer=self._observer))
 
     def _run(self, pixels: Tensor, mixer: Mixer) -> Tensor:
         size = (self.config.channels, self.config.image_size, self.config.image_size)

@@ -1,0 +1,1 @@
+"""The TensorRT plugin for MDHA's convolution, and its CUDA kernel."""

@@ -1,0 +1,181 @@
+"""Building TensorRT engines for a bundle. The builder runs in a child process, as it can abort."""
+
+import importlib.util
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from pydantic import ValidationError
+
+from mdha import __version__
+from mdha._progress import Progress, silent
+from mdha.errors import BackendError, InputError, UnavailableError, invalid_fields
+from mdha.runtime.backends.gpu import describe_gpu
+from mdha.runtime.bundle import Bundle, digest, file_hash, open_bundle
+from mdha.runtime.engines import (
+    PACKAGES,
+    BuildOptions,
+    EngineRecord,
+    Flavour,
+    import_tensorrt,
+    read_records,
+    this_platform,
+)
+
+_WORKER = [sys.executable, "-P", "-m", "mdha.export.engine_worker"]
+
+
+@dataclass(frozen=True)
+class Built:
+    paths: list[Path]
+    reused: bool
+    notes: list[str]
+
+
+def build(
+    bundle: str | os.PathLike[str],
+    *,
+    archs: Sequence[str] = (),
+    plugin: bool = False,
+    workspace_bytes: int | None = None,
+    version_compatible: bool = False,
+    hardware_compatibility: str = "none",
+    device: int = 0,
+    progress: Progress = silent,
+) -> Built:
+    """Adds an engine to the bundle, unless an up-to-date one is there.
+
+    TensorRT builds for the GPU `device`. TensorRT-RTX needs no GPU, and builds for `archs` such as "sm89".
+    """
+    opened = open_bundle(bundle)
+    try:
+        options = BuildOptions(
+            archs=sorted({_arch(arch) for arch in archs}),
+            plugin=plugin,
+            workspace_bytes=workspace_bytes,
+            version_compatible=version_compatible,
+            hardware_compatibility=hardware_compatibility,  # type: ignore[arg-type]
+        )
+    except ValidationError as error:
+        raise InputError(invalid_fields(error)) from None
+    record, folder = _planned(opened, options, device), opened.path / "engines"
+    if (current := _up_to_date(opened, record)) is None:
+        try:
+            folder.mkdir(exist_ok=True)
+            with FileLock(folder / ".lock"), tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as work:
+                built = _build_in_child(opened, record, Path(work), device, progress)
+                _publish(opened, built, Path(work))
+        except OSError as error:
+            raise InputError(f"cannot write to {folder}: {error.strerror}; build in a writable copy") from None
+    final = current or built
+    return Built([folder / file for file in final.plans.values()], current is not None, final.notes)
+
+
+def _arch(text: str) -> str:
+    match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", text.strip().lower())
+    if match is None:
+        raise InputError(f"--arch takes a GPU architecture such as sm89, not {text!r}")
+    return f"sm{match[1]}{match[2]}"
+
+
+def _flavour(options: BuildOptions) -> Flavour:
+    installed = [flavour for flavour, package in PACKAGES.items() if importlib.util.find_spec(package)]
+    if not installed:
+        raise UnavailableError(
+            "TensorRT is not installed; install mdha's 'tensorrt' extra, or its 'rtx' extra, which needs no GPU"
+        )
+    return installed[-1] if options.archs else installed[0]
+
+
+def _planned(bundle: Bundle, options: BuildOptions, device: int) -> EngineRecord:
+    flavour = _flavour(options)
+    if flavour == "rtx" and options.plugin:
+        raise InputError(
+            "TensorRT-RTX does not support plugins; leave --plugin out, or install mdha's 'tensorrt' extra"
+        )
+    trt, gpu = import_tensorrt(flavour), {}
+    if flavour == "rtx":
+        known = [name.lower() for name in trt.ComputeCapability.__members__ if name.startswith("SM")]
+        if unknown := [arch for arch in options.archs if arch not in known]:
+            raise InputError(f"TensorRT-RTX cannot build for {unknown[0]}; it builds for {', '.join(known)}")
+        if options.version_compatible or options.hardware_compatibility != "none":
+            raise InputError("the compatibility options are TensorRT's; with TensorRT-RTX, name the GPUs with --arch")
+        targets = options.archs
+    else:
+        gpu = describe_gpu(device)
+        targets = [gpu["arch"]]
+        if options.archs not in ([], targets):
+            raise InputError(f"TensorRT builds only for its own GPU ({targets[0]}); --arch needs the 'rtx' extra")
+    fields: dict[str, Any] = {
+        "name": "-".join([flavour, *(targets or ["default"]), *["plugin"] * options.plugin]),
+        "graph_hash": bundle.graph_hash,
+        "flavour": flavour,
+        "version": trt.__version__,
+        "platform": this_platform(),
+        "targets": targets,
+        "options": options.model_dump(),
+    }
+    key = digest([fields, gpu.get("gpu"), bundle.manifest.limits.model_dump(), __version__])
+    return EngineRecord(key=key, **fields)
+
+
+def _up_to_date(bundle: Bundle, wanted: EngineRecord) -> EngineRecord | None:
+    for record in read_records(bundle, strict=False):
+        paths = {graph: bundle.path / "engines" / file for graph, file in record.plans.items()}
+        same = record.model_dump(include={"key", "version", "targets"}).items() <= wanted.model_dump().items()
+        if same and all(path.is_file() and file_hash(path) == record.sha256[graph] for graph, path in paths.items()):
+            return record
+    return None
+
+
+def _build_in_child(bundle: Bundle, record: EngineRecord, work: Path, device: int, progress: Progress) -> EngineRecord:
+    """The child writes one JSON message a line to its stdout, and all else to the log."""
+    job = {"bundle": str(bundle.path), "manifest": bundle.manifest.model_dump(), "record": record.model_dump()}
+    (work / "job.json").write_text(json.dumps(job | {"device": device}), "utf-8")
+    environment = os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(record.flavour == "rtx"))}
+    last: dict[str, Any] = {}
+    progress("Building the engine", 0, 0)
+    with (work / "log").open("wb") as log:
+        child = subprocess.Popen([*_WORKER, str(work)], stdout=subprocess.PIPE, stderr=log, env=environment)
+        with child:
+            try:
+                for line in child.stdout or ():
+                    last = json.loads(line)
+                    if "progress" in last:
+                        progress(*last["progress"])
+            except BaseException:
+                child.kill()
+                raise
+    if "record" in last:
+        return EngineRecord.model_validate(last["record"])
+    if "error" in last:
+        raise BackendError(last["error"])
+    how = signal.Signals(-child.returncode).name if child.returncode < 0 else f"exit code {child.returncode}"
+    said = (work / "log").read_text(errors="replace").strip().splitlines()[-1:]
+    raise BackendError(f"the TensorRT builder crashed with {how}; the bundle is unchanged. {''.join(said)[:300]}")
+
+
+def _publish(bundle: Bundle, record: EngineRecord, work: Path) -> None:
+    """The plans first and the record last, so that a record always names whole plans."""
+    folder = work.parent
+    for file in record.plans.values():
+        (work / file).replace(folder / file)
+    (work / "record").write_text(record.model_dump_json(indent=1), "utf-8")
+    (work / "record").replace(folder / f"{record.name}.json")
+    used = {file for known in read_records(bundle, strict=False) for file in known.plans.values()}
+    for stale in folder.glob(f"{record.name}.*.engine"):
+        if stale.name not in used:
+            stale.unlink()
+    for left in folder.glob(".partial-*"):
+        if left != work:
+            shutil.rmtree(left, ignore_errors=True)

@@ -1,0 +1,159 @@
+"""The child process of `engine.build`: parses, configures and builds through Polygraphy."""
+
+import importlib
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mdha.errors import BackendError, MdhaError
+from mdha.export.network import Parsed, parse_graph
+from mdha.plugins import causal_conv
+from mdha.runtime.backends.gpu import select_gpu
+from mdha.runtime.bundle import Bundle, file_hash
+from mdha.runtime.engines import EngineRecord, import_tensorrt, profiles
+from mdha.runtime.manifest import Manifest
+from mdha.runtime.parity.self_check import cache_folder
+
+Send = Callable[[dict[str, Any]], None]
+
+
+def _logger(trt: Any) -> Any:
+    class Logger(trt.ILogger):
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.errors: list[str] = []
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.ERROR):
+                self.errors.append(" ".join(message.split()))
+                print(message, file=sys.stderr, flush=True)
+
+    return Logger()
+
+
+def _monitor(trt: Any, send: Send) -> Any:
+    class Monitor(trt.IProgressMonitor):
+        """Reports the outermost phase."""
+
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+            self.steps: dict[str, int] = {}
+
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            if not parent_phase:
+                self.steps[phase_name] = num_steps
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            if total := self.steps.get(phase_name):
+                send({"progress": ["Building the engine", step + 1, total]})
+            return True
+
+        def phase_finish(self, phase_name: str) -> None:
+            self.steps.pop(phase_name, None)
+
+    return Monitor()
+
+
+def make_config(trt: Any, parsed: Parsed, bundle: Bundle, graph: str, record: EngineRecord, monitor: Any) -> Any:
+    from polygraphy.backend.trt import CreateConfig, Profile
+
+    options, made = record.options, []
+    for shapes in profiles(bundle.manifest, graph):
+        made.append(profile := Profile())
+        for name, sizes in shapes.items():
+            profile.add(name, *sizes)
+    settings: dict[str, Any] = {"profiles": made, "progress_monitor": monitor}
+    if options.workspace_bytes is not None:
+        settings["memory_pool_limits"] = {trt.MemoryPoolType.WORKSPACE: options.workspace_bytes}
+    if record.flavour == "rtx":
+        from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+
+        capabilities = [divmod(int(arch[2:]), 10) for arch in record.targets] or None
+        config = CreateConfigRTX(compute_capabilities=capabilities, **settings)(parsed.builder, parsed.network)
+        if bundle.manifest.generates:
+            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Capturing a CUDA graph needs it.
+    else:
+        level = getattr(trt.HardwareCompatibilityLevel, options.hardware_compatibility.upper())
+        settings |= {"version_compatible": options.version_compatible, "hardware_compatibility_level": level}
+        config = CreateConfig(**settings)(parsed.builder, parsed.network)
+    config.clear_flag(trt.BuilderFlag.TF32)  # It would round fp32 products to 10 bits.
+    return config
+
+
+def _build_plan(trt: Any, parsed: Parsed, config: Any, record: EngineRecord) -> Any:
+    """Returns None if the build fails."""
+    from polygraphy.backend.trt import engine_bytes_from_network
+    from polygraphy.exception import PolygraphyException
+
+    path = cache_folder() / "timing" / f"{record.name}-{record.version}.cache"
+    timings = config.create_timing_cache(path.read_bytes() if os.access(path, os.R_OK) else b"")
+    if timings is None or not config.set_timing_cache(timings, False):  # damaged, or another GPU's
+        timings = config.create_timing_cache(b"")
+        config.set_timing_cache(timings, False)
+    try:
+        plan = engine_bytes_from_network((parsed.builder, parsed.network, parsed.parser), config)
+    except PolygraphyException:
+        return None
+    with suppress(OSError):  # The cache only saves time.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        partial.write_bytes(config.get_timing_cache().serialize())
+        partial.replace(path)
+    return plan
+
+
+def build_plans(bundle: Bundle, record: EngineRecord, work: Path, device: int, send: Send) -> None:
+    trt, options = import_tensorrt(record.flavour), record.options
+    logger, monitor = _logger(trt), _monitor(trt, send)
+    if record.flavour == "tensorrt":
+        select_gpu(device)
+    if options.plugin:
+        arch = "80" if options.hardware_compatibility == "ampere_plus" else record.targets[0][2:]
+        causal_conv.register(trt, importlib.import_module("tensorrt.plugin"), f"compute_{arch}")
+    for graph in bundle.manifest.graphs:
+        for fused in (True, False):
+            logger.errors.clear()
+            parsed = parse_graph(trt, logger, bundle, graph, options.plugin, fused)
+            plan = _build_plan(trt, parsed, make_config(trt, parsed, bundle, graph, record, monitor), record)
+            if plan is not None or "fused attentions" not in parsed.rewrites:
+                break
+        if plan is None:
+            cause = "; ".join(logger.errors[:2])[:500] or "it gave no reason"
+            raise BackendError(f"TensorRT could not build the {graph} graph: {cause}")
+        if not fused:
+            record.notes.append(f"TensorRT has no fused attention kernel for the {graph} graph, and decomposes it")
+        file = record.plans[graph] = f"{record.name}.{graph}.{record.key[:8]}.engine"
+        with (work / file).open("wb") as stream:
+            stream.write(plan)
+            stream.flush()
+            os.fsync(stream.fileno())
+        record.sha256[graph] = file_hash(work / file)
+        for name, count in parsed.rewrites.items():
+            record.rewrites[name] = record.rewrites.get(name, 0) + count
+
+
+def main(work: Path) -> None:
+    channel, lock = os.fdopen(os.dup(1), "w"), threading.Lock()
+    os.dup2(2, 1)  # Polygraphy and TensorRT print on stdout.
+
+    def send(message: dict[str, Any]) -> None:
+        with lock:
+            print(json.dumps(message), file=channel, flush=True)
+
+    job = json.loads((work / "job.json").read_text("utf-8"))
+    bundle = Bundle(Path(job["bundle"]), Manifest.model_validate(job["manifest"]))
+    record = EngineRecord.model_validate(job["record"])
+    try:
+        build_plans(bundle, record, work, job["device"], send)
+        send({"record": record.model_dump()})
+    except MdhaError as error:
+        send({"error": str(error)})
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,171 @@
+"""Learning what a user's module accepts from one example, and making other inputs like it."""
+
+import copy
+import dataclasses
+from bisect import bisect_left
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mdha.errors import InputError, brief
+from mdha.runtime.manifest import TensorSpec
+
+DynamicAxes = Mapping[str, Mapping[int, str]]
+"""For each input, the name of each axis that may vary. "batch" follows --max-batch, the others --max-length."""
+
+
+def fresh_copy(module: nn.Module) -> nn.Module:
+    """A copy for one call, since some modules cache masks on their first. It shares the parameters."""
+    try:
+        return copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()}).eval()
+    except Exception as error:  # copying runs the user's code
+        raise InputError(f"the module cannot be copied ({brief(error)}); export a newly built one") from error
+
+
+def named_outputs(result: Any, name: str = "output") -> dict[str, Tensor]:
+    """A tensor is "output", a tuple's are "output_0" and on, and a dict's keep their keys."""
+    if isinstance(result, Tensor):
+        return {name: result}
+    if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
+        result = vars(result)
+    if isinstance(result, Mapping):
+        parts = {key if name == "output" else f"{name}_{key}": value for key, value in result.items()}
+    elif isinstance(result, tuple | list):
+        parts = dict(zip(getattr(result, "_fields", [f"{name}_{i}" for i in range(len(result))]), result, strict=True))
+    else:
+        return {}
+    return {key: x for part, value in parts.items() for key, x in named_outputs(value, str(part)).items()}
+
+
+class Examples:
+    def __init__(self, module: nn.Module, example: Mapping[str, Tensor], axes: DynamicAxes | None) -> None:
+        if not isinstance(example, Mapping) or not example or not all(isinstance(x, Tensor) for x in example.values()):
+            raise InputError("example_inputs must be a dict of tensors by argument name")
+        self._module = module
+        self.example = {k: (x.float() if x.is_floating_point() else x).detach().cpu() for k, x in example.items()}
+        try:
+            self.outputs = self.call(self.example)
+        except InputError:
+            raise
+        except Exception as error:  # the user's code can raise anything
+            raise InputError(f"the module fails on its example inputs: {type(error).__name__}: {brief(error)}") from error
+        if not self.outputs:
+            raise InputError("the module must return a tensor, or a tuple or dict of tensors")
+        for name, dynamic in (axes or {}).items():
+            if name not in example or not all(0 <= axis < example[name].dim() for axis in dynamic):
+                raise InputError(f"dynamic_axes[{name!r}] does not fit the example inputs")
+        self._take(self._guess_axes(0, 1) if axes is None else axes)
+        if axes is None and "length" in self.sizes and self._mixes("batch") and not self._mixes("length"):
+            self._take(self._guess_axes(1, 0))
+
+    def _take(self, axes: DynamicAxes) -> None:
+        self.specs = [
+            TensorSpec(
+                name=name,
+                dtype=str(x.dtype).removeprefix("torch."),
+                shape=[axes.get(name, {}).get(axis, size) for axis, size in enumerate(x.shape)],
+            )
+            for name, x in self.example.items()
+        ]
+        self.sizes = {a: self.example[name].shape[i] for name, found in axes.items() for i, a in found.items()}
+
+    def _guess_axes(self, batch_axis: int, length_axis: int) -> DynamicAxes:
+        """Sequences are ids of rank 2 or floats of rank 3. Other inputs follow where their sizes match."""
+
+        def is_sequence(x: Tensor) -> bool:
+            return x.dim() == (3 if x.is_floating_point() else 2) and x.dtype != torch.bool
+
+        tensors = self.example.values()
+        first = next((x for x in tensors if is_sequence(x) and not _is_mask(x)), next(iter(tensors)))
+        if not first.dim():
+            return {}
+        batch, lengths = first.shape[batch_axis], {first.shape[length_axis]: "length"} if is_sequence(first) else {}
+        axes: dict[str, dict[int, str]] = {}
+        for name, x in self.example.items():
+            if x is first or (is_sequence(x) and not _is_mask(x) and x.shape[batch_axis] == batch):
+                axes[name] = {batch_axis: "batch"}
+                if is_sequence(x):
+                    axes[name][length_axis] = lengths.setdefault(x.shape[length_axis], f"{name}_length")
+        for name, x in self.example.items():
+            if name not in axes:
+                found = axes[name] = {i: lengths[n] for i, n in enumerate(x.shape) if n in lengths and n > 1}
+                square = x.dim() == 2 and len(found) == 2 and ("attn" in name or x.is_floating_point())
+                if x.dim() and x.shape[0] == batch and not square and (batch_axis == 0 or 0 not in found):
+                    found[0] = "batch"
+        return axes
+
+    def _mixes(self, axis: str) -> bool:
+        """Whether changing the first input's slice 0 along `axis` changes the other slices of the output."""
+        spec = next(spec for spec in self.specs if "batch" in spec.shape and "length" in spec.shape)
+        sizes, at = self.sizes | {axis: max(3, self.sizes[axis])}, spec.shape.index(axis)
+        inputs = self.resized(sizes, 0)
+        changed = inputs[spec.name].clone()
+        changed.select(at, 0).copy_(self.resized(sizes, 1)[spec.name].select(at, 0))
+        try:
+            before, after = (next(iter(self.call(x).values())) for x in (inputs, inputs | {spec.name: changed}))
+        except Exception:  # `limits` reports a module that takes no other shape
+            return False
+        if before.dim() <= at or before.shape[at] != sizes[axis]:
+            return True  # It was pooled away.
+        rest = (at, 1, sizes[axis] - 1)
+        return not torch.allclose(before.narrow(*rest), after.narrow(*rest), atol=1e-6, equal_nan=True)
+
+    def call(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        with torch.no_grad():
+            outputs = named_outputs(fresh_copy(self._module)(**{name: x.clone() for name, x in inputs.items()}))
+        return {f"{name}_out" if name in inputs else name: x for name, x in outputs.items()}
+
+    def resized(self, sizes: Mapping[str, int], seed: int) -> dict[str, Tensor]:
+        """Masks are stretched, which keeps their pattern. Data is drawn anew, in the example's range."""
+        generator, inputs = torch.Generator().manual_seed(seed), {}
+        for spec in self.specs:
+            x = self.example[spec.name]
+            shape = [sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape]
+            counts = x.dim() == 1 and not x.is_floating_point() and "len" in spec.name and "length" in sizes
+            if _is_mask(x) or counts or not any(isinstance(axis, str) for axis in spec.shape):
+                for axis, size in enumerate(shape):
+                    x = x.index_select(axis, torch.arange(size) * x.shape[axis] // size)
+                x = (x * sizes["length"] // self.sizes["length"]).clamp(min=1) if counts else x
+            elif x.is_floating_point():
+                drawn = x.flatten()[torch.randint(x.numel(), shape, generator=generator)]
+                x = drawn + (x.std() == 0) * torch.randn(shape, generator=generator)
+            else:
+                x = torch.randint(int(x.min()), int(x.max()) + 1, shape, generator=generator, dtype=x.dtype)
+            inputs[spec.name] = x
+        return inputs
+
+    def limits(self, max_batch: int, max_length: int) -> dict[str, tuple[int, int]]:
+        """The range of each axis that the module itself accepts, up to these caps."""
+        ranges = {}
+        for axis, size in self.sizes.items():
+            cap = max_batch if axis == "batch" else max_length
+            errors: list[Exception] = []
+
+            def fails(other: int, axis: str = axis, errors: list[Exception] = errors) -> bool:
+                small = {"batch": 1} if "batch" in ranges and ranges["batch"][0] == 1 else {}
+                try:
+                    self.call(self.resized(self.sizes | small | {axis: other}, 0))
+                except Exception as error:  # any failure of the user's code marks a limit
+                    errors.append(error)
+                    return True
+                return False
+
+            if fails(size + 1) and (size == 1 or fails(size - 1)):
+                raise InputError(
+                    f"the module's code bakes in a {axis} of {size}: it fails at {size + 1} ({brief(errors[0])}); "
+                    "remove the constant, or name only the axes that may vary in dynamic_axes"
+                )
+            most = size - 1 + bisect_left(range(size, cap), True, key=fails) if size < cap and fails(cap) else cap
+            least = 1 + bisect_left(range(1, size), True, key=lambda n: not fails(n)) if fails(1) else 1
+            ranges[axis] = (min(least, most), most)
+        return ranges
+
+
+def _is_mask(x: Tensor) -> bool:
+    """Booleans, zeros and ones, or zeros and a very negative number."""
+    values = x.unique()
+    if x.dtype == torch.bool or len(values) > 2:
+        return x.dtype == torch.bool
+    return bool(((values == 0) | (values == 1) | (values <= -1e4)).all())

@@ -1,0 +1,42 @@
+"""From a bundle's graph to the network that TensorRT's parser makes of it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from mdha.errors import BackendError
+from mdha.runtime.bundle import Bundle
+from mdha.runtime.graph.editing import read_graph
+from mdha.runtime.graph.tensorrt import lower_for_tensorrt
+
+
+@dataclass
+class Parsed:
+    builder: Any
+    network: Any
+    parser: Any
+    """It owns the network's weights, so it must live as long."""
+    rewrites: dict[str, int]
+
+
+def parse_graph(trt: Any, logger: Any, bundle: Bundle, graph: str, plugin: bool, fused_attention: bool) -> Parsed:
+    path = bundle.path / bundle.manifest.graphs[graph].file
+    model = read_graph(path)
+    rewrites = lower_for_tensorrt(model, plugin, fused_attention)
+    if plugin and graph == "model" and "plugin convolutions" not in rewrites:
+        raise BackendError("this model has no causal depthwise convolution with state; leave --plugin out")
+    builder = trt.Builder(logger)
+    # TensorRT 10 needs the flag. TensorRT 11 and TensorRT-RTX are always strongly typed.
+    flag = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    network = builder.create_network(0 if flag is None else 1 << int(flag))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse(ir.to_proto(model).SerializeToString(), str(path)):  # The path locates the weights.
+        if not parser.num_errors:
+            raise BackendError(f"TensorRT cannot parse {path.name}")
+        error = parser.get_error(0)
+        raise BackendError(
+            f"TensorRT cannot parse node {error.node_name()!r} ({error.node_operator()}) of {path.name}: "
+            f"{' '.join(error.desc().split())[:300]}; change that operation, or use the cuda back end"
+        )
+    return Parsed(builder, network, parser, rewrites)

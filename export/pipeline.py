@@ -1,0 +1,117 @@
+"""The export, from a model to a verified bundle."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+from mdha._folders import check_replaceable, replacing
+from mdha._progress import Progress, silent
+from mdha.errors import InputError
+from mdha.export.gate import run_gate
+from mdha.runtime.bundle import Bundle, is_bundle, seal
+from mdha.runtime.manifest import Manifest, Precision
+from mdha.runtime.parity.cases import save_cases
+from mdha.runtime.parity.check import versions
+from mdha.runtime.parity.report import Report
+from mdha.runtime.parity.tolerances import tolerances_for
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+MAX_BATCH = 1024
+
+
+def export(
+    model: "nn.Module | str | os.PathLike[str]",
+    path: str | os.PathLike[str],
+    precision: Precision = "fp32",
+    *,
+    max_length: int | None = None,
+    max_batch: int = 16,
+    heads: int | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    tolerances: Mapping[str, float] | None = None,
+    example_inputs: "Mapping[str, Tensor] | None" = None,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+    reference: Callable[..., Any] | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Writes the bundle at `path` if it passes the parity gate. If not, raises `ParityError` and writes nothing.
+
+    `model` is one of our architectures, a SOURCE, or any module with its `example_inputs` by argument
+    name. `reference` is the module that a `Decoder` was mapped from, whose logits it must give.
+    """
+    _check_options(precision, max_length, max_batch, calibration)
+    tolerances_for(precision, tolerances or {})
+    check_replaceable(Path(path), is_bundle, "an mdha bundle")
+    progress("Loading the model", 0, 0)
+    from mdha.export.canonical import describe_convolutions, write_graph
+    from mdha.export.precision import reduce_precision
+    from mdha.export.subjects import subject_for
+
+    subject = subject_for(
+        model,
+        example_inputs=example_inputs,
+        dynamic_axes=dynamic_axes,
+        reference=reference,
+        max_length=max_length,
+        max_batch=max_batch,
+        heads=heads,
+    )
+    progress("Tracing", 0, 0)
+    graphs = subject.trace()
+    manifest = Manifest(
+        kind=subject.kind,
+        source=_describe(model),
+        config=subject.config,
+        precision=precision,
+        limits=subject.limits,
+        graphs={name: graph.spec for name, graph in graphs.items()},
+        state=subject.state(),
+        tolerances=dict(tolerances or {}),
+        tools=versions("torch", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu"),
+    )
+    with replacing(Path(path), is_bundle, "an mdha bundle") as folder:
+        progress("Writing the graph", 0, 0)
+        for graph in graphs.values():
+            write_graph(graph.model, folder / graph.spec.file)
+        manifest.notes = [*subject.notes, describe_convolutions([graph.model for graph in graphs.values()])]
+        if precision != "fp32":
+            data = subject.cases_from(Path(calibration), manifest) if calibration else subject.calibration()
+            reduce_precision(Bundle(folder, manifest), data, progress)
+        cases = subject.record(subject.cases(), progress)
+        report = run_gate(Bundle(folder, manifest), cases, progress).require("; no bundle was written")
+        save_cases(folder, cases)
+        subject.write_files(folder)
+        manifest.parity = _summary(report)
+        seal(folder, manifest)
+    return report
+
+
+def _check_options(precision: str, max_length: Any, max_batch: Any, calibration: Any) -> None:
+    if precision not in get_args(Precision):
+        raise InputError(f"there is no precision {precision!r}; choose {', '.join(get_args(Precision))}")
+    if max_length is not None and (not isinstance(max_length, int) or max_length < 2):
+        raise InputError(f"--max-length must be a whole number, 2 or more, not {max_length!r}")
+    if not isinstance(max_batch, int) or not 1 <= max_batch <= MAX_BATCH:
+        raise InputError(f"--max-batch must be 1 to {MAX_BATCH}, not {max_batch!r}")
+    if calibration is not None and precision == "fp32":
+        raise InputError("fp32 needs no calibration; leave --calibration out, or choose a --precision")
+    if calibration is not None and not Path(calibration).is_file():
+        raise InputError(f"the calibration file {calibration} does not exist")
+
+
+def _describe(model: Any) -> str:
+    """Without the folders above a checkpoint, which are no business of whoever gets the bundle."""
+    if not isinstance(model, str | os.PathLike):
+        return type(model).__name__
+    return Path(model).resolve().name if os.path.exists(model) else str(model)
+
+
+def _summary(report: Report) -> dict[str, Any]:
+    worst: dict[str, dict[str, float]] = {}
+    for found in (found for found in report.measurements if found.reference == "source"):
+        values = worst.setdefault(found.backend, {})
+        values[found.metric] = max(found.value, values.get(found.metric, found.value))
+    return {"passed": report.passed, "backends": report.backends, "worst": worst, "tolerances": report.tolerances}

@@ -1,0 +1,261 @@
+"""Encoders, vision models and users' own modules as subjects of the pipeline."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from mdha.errors import InputError, brief
+from mdha.export.corpus import Corpus, read_sequences
+from mdha.export.decoding import observed
+from mdha.export.examples import DynamicAxes, Examples, fresh_copy, named_outputs
+from mdha.export.subject import DEFAULT_MAX_LENGTH, Subject, Traced, length_limit
+from mdha.export.tracing import named, trace
+from mdha.models.encoder import Encoder
+from mdha.models.gridmask import GridMask
+from mdha.models.mixing import Mixer
+from mdha.models.vision import VisionTransformer
+from mdha.runtime.arrays import checked, read_arrays, read_inputs
+from mdha.runtime.graph.editing import inputs_of
+from mdha.runtime.manifest import GraphSpec, Limits, Manifest, TensorSpec
+from mdha.runtime.parity.cases import Case, Results
+from mdha.runtime.parity.recorder import Recorder, is_conv_state
+from mdha.runtime.text import Vocabulary
+
+_CASE_BYTES = 2**22  # A recorded case's inputs stay below this, where the batch size can see to it.
+
+
+def _traced(model: ir.Model, inputs: list[TensorSpec], axes: dict[str, tuple[int, int]]) -> Traced:
+    outputs = [
+        TensorSpec(
+            name=value.name or "",
+            dtype=(value.dtype or ir.DataType.FLOAT).numpy().name,
+            shape=[x if isinstance(x, int) else x.value or "any" for x in value.shape or ()],
+        )
+        for value in model.graph.outputs
+    ]
+    return Traced(model, GraphSpec(file="model.onnx", inputs=inputs, outputs=outputs, axes=axes))
+
+
+def _array_cases(arrays: dict[str, np.ndarray], manifest: Manifest) -> list[Case]:
+    """The user's arrays, in batches that the bundle takes."""
+    specs, size = manifest.graphs["model"].inputs, manifest.limits.max_batch
+    batched = {x.name: x.shape.index("batch") for x in specs if "batch" in x.shape and x.name in arrays}
+    batched = {name: axis for name, axis in batched.items() if axis < arrays[name].ndim}
+    rows = max((arrays[name].shape[axis] for name, axis in batched.items()), default=1)
+    cases = []
+    for start in range(0, max(rows, 1), size):
+        parts = {name: np.split(arrays[name], [start, start + size], axis)[1] for name, axis in batched.items()}
+        cases.append(Case(f"input {len(cases) + 1}", inputs=checked(manifest, arrays | parts)))
+    return cases
+
+
+class _NamingMixer(Mixer):
+    def stage(self, name: str, x: Tensor) -> Tensor:
+        return named(name, x)
+
+
+class _Staged(nn.Module):
+    def __init__(self, model: Encoder | VisionTransformer) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tensors: list[Tensor]) -> Tensor:
+        return self.model._run(tensors[0], _NamingMixer(*tensors[:1], *tensors[1:2]))
+
+
+class _OurSubject(Subject):
+    def __init__(self, model: Encoder | VisionTransformer, output: str, limits: Limits) -> None:
+        self._model, self._output, self.limits = model, output, limits
+        self.config, self.notes = model.config.model_dump(mode="json"), []
+
+    def write_files(self, folder: Path) -> None:
+        self._model._write_text_files(folder)
+
+    def run(self, case: Case) -> Results:
+        recorder = Recorder(case)
+
+        def observe(name: str, x: Tensor) -> None:
+            if not is_conv_state(name):
+                recorder.whole(name, 0, x.numpy())
+
+        with observed(self._model, observe):
+            result = self._model(**{name: torch.from_numpy(x) for name, x in case.inputs.items()})
+        recorder.output(self._output, result.numpy(), classes=self._output == "scores")
+        return recorder.results()
+
+
+class EncoderSubject(_OurSubject):
+    kind = "encoder"
+
+    def __init__(self, model: Encoder, max_length: int | None, max_batch: int) -> None:
+        self._length = length_limit(max_length, model.config.max_length)
+        super().__init__(model, model.config.output, Limits(max_length=self._length, max_batch=max_batch))
+        self._vocabulary = Vocabulary(model.config.vocab_size, self._length, model.tokenizer)
+
+    def trace(self) -> dict[str, Traced]:
+        shape: list[int | str] = ["batch", "length"]
+        inputs = [
+            TensorSpec(name="tokens", dtype="int64", shape=shape, below=self._vocabulary.size),
+            TensorSpec(name="padding_mask", dtype="bool", shape=shape),
+        ]
+        example = [torch.zeros(6, 7, dtype=torch.int64), torch.zeros(6, 7, dtype=torch.bool)]
+        model = trace(_Staged(self._model), example, inputs, [self._output])
+        return {"model": _traced(model, inputs, {"batch": (1, self.limits.max_batch), "length": (1, self._length)})}
+
+    def cases(self) -> list[Case]:
+        corpus = Corpus(self._vocabulary, "gate")
+        lengths = {
+            "sequence": [19],
+            "one token": [1],
+            "ragged batch": [9, 1, 2, 5],
+            "full batch": [4 + row % 9 for row in range(min(self.limits.max_batch, 64))],
+            "maximum length": [self._length],
+        }
+        return [self._case(name, [corpus.take(min(n, self._length)) for n in rows]) for name, rows in lengths.items()]
+
+    def calibration(self) -> list[Case]:
+        corpus = Corpus(self._vocabulary, "calibration")
+        return [self._case("", [corpus.take(min(self._length, n)) for n in (128, 128, 64, 16)]) for _ in range(12)]
+
+    def cases_from(self, path: Path, manifest: Manifest) -> list[Case]:
+        if path.suffix.lower() == ".npz":
+            return _array_cases(read_arrays(path), manifest)
+        sequences = read_sequences(path, self._vocabulary, min(self._length, 512))
+        return [self._case(f"input {number}", [ids]) for number, ids in enumerate(sequences, 1)]
+
+    def _case(self, name: str, rows: list[list[int]]) -> Case:
+        """Odd rows are padded on the left."""
+        rows = rows[: self.limits.max_batch]
+        tokens = np.zeros((len(rows), max(map(len, rows))), np.int64)
+        padding = np.ones(tokens.shape, bool)
+        for index, ids in enumerate(rows):
+            place = slice(-len(ids), None) if index % 2 else slice(len(ids))
+            tokens[index, place], padding[index, place] = ids, False
+        return Case(name, inputs={"tokens": tokens, "padding_mask": padding})
+
+
+class VisionSubject(_OurSubject):
+    kind = "vision"
+
+    def __init__(self, model: VisionTransformer, max_batch: int) -> None:
+        super().__init__(model, "scores", Limits(max_length=None, max_batch=max_batch))
+        self._shape = [model.config.channels, model.config.image_size, model.config.image_size]
+
+    def trace(self) -> dict[str, Traced]:
+        inputs = [TensorSpec(name="pixels", dtype="float32", shape=["batch", *self._shape])]
+        model = trace(_Staged(self._model), [torch.zeros(6, *self._shape)], inputs, ["scores"])
+        return {"model": _traced(model, inputs, {"batch": (1, self.limits.max_batch)})}
+
+    def cases(self) -> list[Case]:
+        side = self._shape[1]
+        occlude = GridMask(r=0.6, d=(max(2, side * 3 // 7), max(2, side)), seed=0)
+        images = {"one image": self._images(1, 0), "batch": self._images(4, 1), "occluded": occlude(self._images(5, 2))}
+        return [Case(name, inputs={"pixels": pixels.numpy()}) for name, pixels in images.items()]
+
+    def calibration(self) -> list[Case]:
+        return [Case("", inputs={"pixels": self._images(4, seed).numpy()}) for seed in range(3, 9)]
+
+    def cases_from(self, path: Path, manifest: Manifest) -> list[Case]:
+        return _array_cases(read_inputs(path, manifest), manifest)
+
+    def _images(self, count: int, seed: int) -> Tensor:
+        """Blotches at several scales, in few levels so that they compress well."""
+        generator, (channels, *size) = torch.Generator().manual_seed(seed), self._shape
+        count = min(count, self.limits.max_batch)
+        layers = [torch.rand(count, channels, cells, cells, generator=generator) for cells in (2, 5, 11, 37)]
+        mixed = torch.stack([nn.functional.interpolate(layer, size) for layer in layers]).mean(0)
+        levels = ((2 * mixed - 0.5).clamp(0, 1) * 63).round() / 63
+        mean, std = (torch.tensor(self.config[name]).view(-1, 1, 1) for name in ("image_mean", "image_std"))
+        return (levels - mean) / std
+
+
+class _ByName(nn.Module):
+    def __init__(self, model: nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        return list(named_outputs(self.model(**dict(zip(self.names, tensors, strict=True)))).values())
+
+
+class ModuleSubject(Subject):
+    kind = "module"
+
+    def __init__(
+        self,
+        module: nn.Module,
+        example: Mapping[str, Tensor],
+        axes: DynamicAxes | None,
+        max_length: int | None,
+        max_batch: int,
+    ) -> None:
+        self._module, self._examples = module, Examples(module, example, axes)
+        self._axes = self._examples.limits(max_batch, max_length or DEFAULT_MAX_LENGTH)
+        longest = max((most for axis, (_, most) in self._axes.items() if axis != "batch"), default=None)
+        self.limits = Limits(
+            max_length=longest and length_limit(max_length, longest), max_batch=self._axes.get("batch", (1, 1))[1]
+        )
+        self.config: dict[str, Any] = {"class": type(module).__name__}
+        ranges = ", ".join(f"{axis} {least} to {most}" for axis, (least, most) in self._axes.items())
+        self.notes = [f"dynamic axes: {ranges or 'none'}"]
+
+    def trace(self) -> dict[str, Traced]:
+        # torch.export takes a size of 1 for a constant, and may take the limit for a special case.
+        sizes = {axis: self._within(axis, 6 + index) for index, axis in enumerate(self._axes)}
+        sizes = {axis: max(2, size) for axis, size in sizes.items()}
+        specs, inputs = self._examples.specs, self._examples.resized(sizes, 0)
+        module = _ByName(fresh_copy(self._module), list(inputs))
+        model = trace(module, list(inputs.values()), specs, list(self._examples.outputs))
+        for spec, value in zip(specs, model.graph.inputs, strict=True):
+            tables = [inputs_of(n)[0] for n, index in value.uses() if n.op_type == "Gather" and index == 1]
+            spec.below = min((table.shape[0] for table in tables if table.is_initializer()), default=None)
+        return {"model": _traced(model, specs, self._axes)}
+
+    def cases(self) -> list[Case]:
+        given = self._examples.sizes
+        shapes = {
+            "shorter": {axis: 3 if axis == "batch" else size // 2 + 1 for axis, size in given.items()},
+            "longer": {axis: 4 if axis == "batch" else 2 * size + 3 for axis, size in given.items()},
+            "smallest": dict.fromkeys(given, 1),
+            "full batch": {axis: 64 if axis == "batch" else 3 for axis in given},
+            "maximum length": {axis: 1 if axis == "batch" else most for axis, (_, most) in self._axes.items()},
+        }
+        cases = [self._case(name, sizes, seed) for seed, (name, sizes) in enumerate(shapes.items(), 2)]
+        if all(self._within(axis, size) == size for axis, size in given.items()):
+            cases.insert(0, Case("example", inputs={name: x.numpy() for name, x in self._examples.example.items()}))
+        return cases
+
+    def calibration(self) -> list[Case]:
+        return [self._case("", self._examples.sizes | {"batch": 8}, seed) for seed in range(10, 26)]
+
+    def cases_from(self, path: Path, manifest: Manifest) -> list[Case]:
+        return _array_cases(read_arrays(path), manifest)
+
+    def _within(self, axis: str, size: int) -> int:
+        least, most = self._axes.get(axis, (size, size))
+        return min(max(size, least), most)
+
+    def _case(self, name: str, sizes: dict[str, int], seed: int) -> Case:
+        inputs = self._examples.resized({axis: self._within(axis, n) for axis, n in sizes.items()}, seed)
+        if sum(x.nbytes for x in inputs.values()) > _CASE_BYTES and sizes.get("batch", 1) > 2:
+            return self._case(name, sizes | {"batch": sizes["batch"] // 2}, seed)
+        return Case(name, inputs={name: x.numpy() for name, x in inputs.items()})
+
+    def run(self, case: Case) -> Results:
+        recorder = Recorder(case)
+        try:
+            outputs = self._examples.call({name: torch.from_numpy(x) for name, x in case.inputs.items()})
+        except Exception as error:  # the user's code can raise anything
+            shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in case.inputs.items())
+            raise InputError(
+                f"the module fails on {shapes} ({brief(error)}); if its code bakes in a length or a batch size, "
+                "name only the axes that may vary in dynamic_axes"
+            ) from error
+        for name, values in outputs.items():
+            recorder.output(name, values.numpy(), classes=False)
+        return recorder.results()

@@ -1,0 +1,67 @@
+"""What the pipeline needs from a model, whatever its architecture."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from mdha._progress import Progress
+from mdha.errors import InputError
+from mdha.runtime.manifest import GraphSpec, Kind, Limits, Manifest, StateSpec
+from mdha.runtime.parity.cases import Case, Results
+
+DEFAULT_MAX_LENGTH = 4096
+
+
+@dataclass
+class Traced:
+    model: ir.Model
+    """With each block still one node."""
+    spec: GraphSpec
+
+
+class Subject(ABC):
+    kind: Kind
+    config: dict[str, Any]
+    limits: Limits
+    notes: list[str]
+
+    @abstractmethod
+    def trace(self) -> dict[str, Traced]: ...
+
+    @abstractmethod
+    def cases(self) -> list[Case]:
+        """The gate's cases, without results."""
+
+    @abstractmethod
+    def cases_from(self, path: Path, manifest: Manifest) -> list[Case]:
+        """Cases made of the user's data."""
+
+    @abstractmethod
+    def calibration(self) -> list[Case]:
+        """The built-in data for measuring activations. None of it is in `cases`."""
+
+    @abstractmethod
+    def run(self, case: Case) -> Results:
+        """The source model's own forward pass, with no cache."""
+
+    def state(self) -> list[StateSpec]:
+        """Known once it is traced."""
+        return []
+
+    def write_files(self, folder: Path) -> None:  # noqa: B027
+        """Adds the tokenizer and the like to a bundle."""
+
+    def record(self, cases: list[Case], progress: Progress) -> list[Case]:
+        for done, case in enumerate(cases):
+            progress("Running the source model", done, len(cases))
+            case.expected["source"] = self.run(case)
+        return cases
+
+
+def length_limit(asked: int | None, own: int) -> int:
+    if asked is not None and asked > own:
+        raise InputError(f"--max-length is {asked}, but the model takes at most {own} tokens")
+    return asked or min(own, DEFAULT_MAX_LENGTH)

@@ -1,0 +1,150 @@
+"""From a PyTorch module to a clean ONNX graph, through `torch.export`."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from torch import Tensor, nn
+
+from mdha import __version__
+from mdha.errors import InputError, MdhaError, brief
+from mdha.runtime.graph.blocks import DOMAIN
+from mdha.runtime.graph.editing import add_weight, array_of, attributes_of, inputs_of, nodes_of, tidy
+from mdha.runtime.manifest import TensorSpec
+
+OPSET, IR_VERSION = 24, 11  # TensorRT 11 documents opsets up to 24.
+
+
+def block(kind: str, inputs: Sequence[Tensor | None], like: Sequence[Any], **attributes: Any) -> Sequence[Tensor]:
+    """Traces as one node of the `mdha` domain. `like` has a tensor or a (dtype, shape) for each output."""
+    outputs = [(x.dtype, x.shape) if isinstance(x, Tensor) else x for x in like]
+    return torch.onnx.ops.symbolic_multi_out(
+        f"{DOMAIN}::{kind}",
+        [x for x in inputs if x is not None],
+        attributes,
+        dtypes=[dtype for dtype, _ in outputs],
+        shapes=[shape for _, shape in outputs],
+        version=1,
+    )
+
+
+def named(name: str, x: Tensor) -> Tensor:
+    """Gives `x` this name in the graph."""
+    return block("Name", [x], [x], name=name)[0]
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each submodule is as the user left it."""
+    modes = {part: part.training for part in module.modules()}
+    try:
+        module.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """torch's exporter logs about itself, and prints whole graphs when it fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def trace(module: nn.Module, inputs: Sequence[Tensor], specs: Sequence[TensorSpec], outputs: list[str]) -> ir.Model:
+    """`module.forward` takes the inputs as one list. The named axes of `specs` are dynamic."""
+    dynamic = [
+        {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
+        for spec in specs
+    ]
+    try:
+        with evaluating(module), _quiet():
+            program = torch.export.export(module, (list(inputs),), dynamic_shapes=(dynamic,), strict=False)
+            converted = torch.onnx.export(
+                program,
+                opset_version=OPSET,
+                input_names=[spec.name for spec in specs],
+                output_names=outputs,
+                verbose=False,
+            )
+    except MdhaError:
+        raise
+    except Exception as error:  # tracing runs the user's code
+        cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__ else error
+        raise InputError(f"torch.export cannot trace this model: {type(cause).__name__}: {brief(cause)}") from error
+    assert converted is not None
+    model = converted.model
+    _name_axes(model, specs)
+    _apply_names(model)
+    _fold_weights(model)
+    ClearMetadataAndDocStringPass()(model)  # Stack traces would put the user's paths in the bundle.
+    tidy(model)
+    model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "mdha", __version__
+    return model
+
+
+def _name_axes(model: ir.Model, specs: Sequence[TensorSpec]) -> None:
+    names: dict[Any, str] = {}
+    for value, spec in zip(model.graph.inputs, specs, strict=True):
+        for traced, axis in zip(value.shape or (), spec.shape, strict=True):
+            if isinstance(axis, str):
+                if isinstance(traced, int):
+                    raise InputError(
+                        f"the model's code bakes in the {axis} of {spec.name} as {traced}; remove the constant "
+                        "(often a view, a Python loop or int(...)), or leave that axis out of dynamic_axes"
+                    )
+                names.setdefault(traced.value, axis)
+        value.shape = ir.Shape(spec.shape)
+    for value in (value for node in model.graph for value in node.outputs if value.shape is not None):
+        value.shape = ir.Shape([x if isinstance(x, int) else names.get(x.value) for x in value.shape or ()])
+
+
+def _apply_names(model: ir.Model) -> None:
+    for node in nodes_of(model, "Name", DOMAIN):
+        (value,) = inputs_of(node)
+        node.outputs[0].replace_all_uses_with(value)
+        model.graph.remove(node, safe=True)
+        value.name = attributes_of(node)["name"]
+
+
+def _fold_weights(model: ir.Model) -> None:
+    """Transposes matrices and repeats shared taps ahead of time. A tied weight stays one tensor."""
+    for node in list(model.graph):
+        inputs = inputs_of(node)
+        if node.op_type not in ("Transpose", "Gather") or node.outputs[0].is_graph_output():
+            continue
+        if not all(value.is_initializer() for value in inputs) or len(inputs[0].consumers()) > 1:
+            continue
+        weight, settings = inputs[0], attributes_of(node)
+        if node.op_type == "Gather":
+            data: Any = np.take(array_of(weight), array_of(inputs[1]), settings.get("axis", 0))
+        else:
+            data = _transposed(weight.const_value, settings["perm"])
+        name, weight.name = weight.name, f"{weight.name}/unfolded"
+        node.outputs[0].replace_all_uses_with(add_weight(model.graph, name, data))
+        model.graph.remove(node, safe=True)
+    for name, value in list(model.graph.initializers.items()):
+        value.name = name.removeprefix("model.") if name.count(".") > 1 else name
+
+
+def _transposed(tensor: ir.TensorProtocol, order: Sequence[int]) -> ir.TensorProtocol:
+    """Made only when it is written, so that export never holds a second copy of the model."""
+
+    def make() -> ir.TensorProtocol:
+        return ir.tensor(torch.from_numpy(tensor.numpy()).permute(*order).contiguous().numpy())
+
+    return ir.LazyTensor(make, tensor.dtype, ir.Shape([tensor.shape[axis] for axis in order]))

@@ -1,0 +1,84 @@
+"""Checking a stateless model's named inputs against its manifest, and reading them from files."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mdha.errors import InputError, brief
+from mdha.runtime.manifest import Manifest, TensorSpec
+
+MAX_ARCHIVE_BYTES = 2**31
+
+
+def checked(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    graph, given = manifest.graphs["model"], dict(given)
+    names = [spec.name for spec in graph.inputs]
+    optional = {"padding_mask"} if manifest.kind == "encoder" else set()
+    if given.keys() - set(names) or set(names) - optional - given.keys():
+        raise InputError(f"this model takes {', '.join(names)}, but got {', '.join(given) or 'nothing':.200}")
+    arrays: dict[str, np.ndarray] = {}
+    sizes: dict[str, int] = {}
+    for spec in graph.inputs:
+        value = given[spec.name] if spec.name in given else np.zeros(arrays["tokens"].shape, bool)
+        array = arrays[spec.name] = _converted(spec, value)
+        fixed = zip(spec.shape, array.shape, strict=False)
+        if array.ndim != len(spec.shape) or any(isinstance(axis, int) and axis != n for axis, n in fixed):
+            wanted = ", ".join(map(str, spec.shape))
+            raise InputError(f"{spec.name} must have shape [{wanted}], not {list(array.shape)}")
+        for axis, size in zip(spec.shape, array.shape, strict=True):
+            if isinstance(axis, str):
+                least, most = graph.axes[axis]
+                if not least <= size <= most:
+                    raise InputError(
+                        f"{spec.name} has {axis} {size}, but this bundle takes {least} to {most}; "
+                        "change the input, or export with other limits"
+                    )
+                if sizes.setdefault(axis, size) != size:
+                    raise InputError(f"{spec.name} has {axis} {size}, but another input has {sizes[axis]}")
+    for spec in graph.inputs:
+        if spec.below is not None:
+            ids = arrays[spec.name][~arrays["padding_mask"]] if optional else arrays[spec.name]
+            if (outside := ids[(ids < 0) | (ids >= spec.below)]).size:
+                raise InputError(f"{spec.name} holds the id {outside[0]}; ids are 0 to {spec.below - 1}")
+    return arrays
+
+
+def _converted(spec: TensorSpec, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{spec.name} is not a rectangular array ({brief(error)})") from None
+    wanted = np.dtype(spec.dtype)
+    if array.size and array.dtype.kind not in {"f": "fiu", "b": "b"}.get(wanted.kind, "iub"):
+        raise InputError(f"{spec.name} must be {wanted}, not {array.dtype}")
+    converted = np.asarray(array, wanted, order="C")
+    if wanted.kind != "f" and not np.array_equal(converted, array):
+        raise InputError(f"{spec.name} holds values that do not fit {wanted}")
+    return converted
+
+
+def read_inputs(path: Path, manifest: Manifest) -> dict[str, np.ndarray]:
+    if manifest.generates:
+        raise InputError("this bundle decodes with state; use `mdha generate`")
+    if manifest.kind == "vision" and not zipfile.is_zipfile(path):
+        from mdha.runtime.images import read_image
+
+        return {"pixels": read_image(path, manifest.config)}
+    return read_arrays(path)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """The named arrays in an `.npz` file. Pickled objects are refused."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_ARCHIVE_BYTES:
+                raise ValueError(f"it unpacks to more than {MAX_ARCHIVE_BYTES >> 30} GiB")
+        with np.load(path, allow_pickle=False) as archive:
+            return {name: np.asarray(archive[name]) for name in archive.files}
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"cannot read {path} as named arrays ({brief(error)}); write it with numpy.savez"
+        ) from None

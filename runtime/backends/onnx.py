@@ -1,0 +1,138 @@
+"""Back ends on onnxruntime: the tuned CPU path, and the canonical graph as it stands."""
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from mdha.errors import BackendError, brief
+from mdha.runtime.backends.base import Arrays, Backend, Bindings
+from mdha.runtime.bundle import Bundle
+from mdha.runtime.graph.cpu import lower_for_cpu
+from mdha.runtime.graph.editing import read_graph, values_of
+from mdha.runtime.graph.emulation import emulate_narrow_floats
+from mdha.runtime.memory import HostMemory
+
+_INLINE_BYTES = 4096
+
+
+class OnnxBackend(Backend):
+    """`probes` names inner tensors to return as well, where a graph has them."""
+
+    _device: tuple[str, int] = ("cpu", 0)
+
+    def __init__(self, bundle: Bundle, threads: int | None = None, probes: Collection[str] = ()) -> None:
+        self.manifest, self.memory = bundle.manifest, HostMemory()
+        self._sessions: dict[str, Any] = {}
+        self._outputs: dict[str, list[str]] = {}
+        for name, spec in bundle.manifest.graphs.items():
+            model = read_graph(bundle.path / spec.file)
+            self._lower(model)
+            values = values_of(model) if probes else {}
+            found = [values[x] for x in probes if x in values and not values[x].is_graph_output()]
+            model.graph.outputs.extend(found)
+            self._outputs[name] = [out.name for out in spec.outputs] + [value.name or "" for value in found]
+            self._sessions[name] = self._session(model, session_options(model, bundle.path, threads))
+
+    def _lower(self, model: ir.Model) -> None:
+        raise NotImplementedError
+
+    def _session(self, model: ir.Model, options: Any) -> Any:
+        return open_session(model, options, ["CPUExecutionProvider"])
+
+    def run(self, graph: str, arrays: Arrays, state: Bindings | None = None) -> dict[str, np.ndarray]:
+        session, names = self._sessions[graph], self._outputs[graph]
+        try:
+            if state is None:
+                return dict(zip(names, session.run(names, dict(arrays)), strict=True))
+            return self._step(session, names, arrays, state)
+        except Exception as error:  # onnxruntime's errors share no narrower base class
+            raise BackendError(f"onnxruntime could not run the graph: {brief(error)}") from None
+
+    def _step(self, session: Any, names: list[str], arrays: Arrays, state: Bindings) -> dict[str, np.ndarray]:
+        if state.cache is None:
+            state.cache = session.io_binding()
+            for bind, tensors in ((state.cache.bind_input, state.inputs), (state.cache.bind_output, state.outputs)):
+                for name, address, shape, dtype in tensors:
+                    bind(name, *self._device, int(ir.DataType.from_numpy(dtype)), shape, address)
+        binding = state.cache
+        for name, array in arrays.items():
+            binding.bind_cpu_input(name, array)
+        logits = np.empty((*arrays["select"].shape, self.manifest.vocab_size), np.float32)
+        binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+        probes = names[1:]
+        for name in probes:
+            binding.bind_output(name)
+        self._execute(session, binding)
+        found = binding.get_outputs()[-len(probes) :] if probes else []
+        return {"logits": logits} | {name: x.numpy().copy() for name, x in zip(probes, found, strict=True)}
+
+    def _execute(self, session: Any, binding: Any) -> None:
+        session.run_with_iobinding(binding)
+
+    def close(self) -> None:
+        self._sessions.clear()
+
+
+class CpuBackend(OnnxBackend):
+    name = "cpu"
+
+    def _lower(self, model: ir.Model) -> None:
+        self.rewrites = lower_for_cpu(model)
+        self.simulated = self.simulated or "emulated roundings" in self.rewrites
+        self.quantises_activations = self.quantises_activations or "integer products" in self.rewrites
+
+
+class CanonicalBackend(OnnxBackend):
+    """The graph's own standard operators, with no lowering. The parity gate runs this."""
+
+    name = "canonical"
+    ragged = True
+
+    def _lower(self, model: ir.Model) -> None:
+        self.simulated = bool(emulate_narrow_floats(model)) or self.simulated
+
+
+def session_options(model: ir.Model, folder: os.PathLike[str], threads: int | None) -> Any:
+    """Options that let onnxruntime find the model's weights, on disk in `folder` or in memory."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # Its failures reach us as exceptions.
+    options.intra_op_num_threads = threads or _default_threads()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    # Otherwise onnxruntime quantises activations wherever it sees Q/DQ weights, unasked.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    return options
+
+
+def _default_threads() -> int:
+    """0 is onnxruntime's one per physical core, which ignores the process's CPU affinity."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+    return allowed if allowed < (os.cpu_count() or 0) else 0
+
+
+def open_session(model: ir.Model, options: Any, providers: list[Any]) -> Any:
+    """Weights that a rewrite made go in beside the protobuf, which cannot hold more than 2 GB."""
+    made: dict[str, ir.TensorProtocol] = {}
+    for name, value in model.graph.initializers.items():
+        tensor = value.const_value
+        if tensor is None or isinstance(tensor, ir.ExternalTensor) or tensor.nbytes <= _INLINE_BYTES:
+            continue
+        if tensor.dtype in (ir.DataType.FLOAT, ir.DataType.UINT8):
+            made[name] = tensor
+            shape = ir.Shape(tensor.shape.numpy())
+            value.const_value = ir.ExternalTensor("memory", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name)
+    try:
+        serialised = ir.to_proto(model).SerializeToString()
+    finally:
+        for name, tensor in made.items():
+            model.graph.initializers[name].const_value = tensor
+    arrays = [ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(x.numpy())) for x in made.values()]
+    if made:
+        options.add_external_initializers(list(made), arrays)  # The session copies them.
+    try:
+        return ort.InferenceSession(serialised, options, providers, enable_fallback=0)
+    except Exception as error:  # onnxruntime's errors share no narrower base class
+        raise BackendError(f"onnxruntime could not load the graph: {brief(error)}") from None

@@ -1,0 +1,92 @@
+"""The TensorRT back end: finding the engine that fits this machine, and loading it."""
+
+import hashlib
+import os
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from mdha.errors import BackendError, BundleError, UnavailableError
+from mdha.runtime.backends.base import Arrays, Backend, Bindings
+from mdha.runtime.backends.gpu import Gpu, describe_gpu
+from mdha.runtime.backends.tensorrt_runner import Runner
+from mdha.runtime.bundle import Bundle
+from mdha.runtime.engines import EngineRecord, gpu_mismatch, import_tensorrt, read_records, version_mismatch
+
+
+class TensorRTBackend(Backend):
+    name = "tensorrt"
+
+    def __init__(self, bundle: Bundle, device: int) -> None:
+        record, trt, gpu = _fitting_engine(bundle, device)
+        self.manifest = bundle.manifest
+        self._graphs = os.environ.get("MDHA_CUDA_GRAPHS", "1") != "0"
+        self.identity = gpu | {"engine": record.name, "tensorrt": trt.__version__, "plans": str(record.sha256)}
+        self.identity["cuda_graphs"] = str(self._graphs)
+        self._runners: dict[str, Runner] = {}
+        self.memory = self._gpu = Gpu(device)
+        try:
+            with self._gpu.current():
+                self._runtime = trt.Runtime(_logger(trt))
+                if record.options.version_compatible:
+                    self._runtime.engine_host_code_allowed = True
+                for graph in bundle.manifest.graphs:
+                    engine = self._runtime.deserialize_cuda_engine(_read_plan(bundle, record, graph))
+                    if engine is None:
+                        raise BackendError(f"TensorRT refused the engine {record.name}; run `mdha build` again")
+                    self._runners[graph] = Runner(trt, engine, self._gpu, self.manifest, graph, self._graphs)
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, graph: str, arrays: Arrays, state: Bindings | None = None) -> dict[str, np.ndarray]:
+        with self._gpu.current():
+            return self._runners[graph].run(arrays, state)
+
+    def bucket(self, size: int, least: int) -> int:
+        """Powers of two, as a CUDA graph serves one shape."""
+        return max(least, 1 << (size - 1).bit_length()) if self._graphs else size
+
+    def forget(self) -> None:
+        for runner in self._runners.values():
+            runner.drop_graphs()
+
+    def close(self) -> None:
+        """Contexts go before their engine, and engines before their runtime."""
+        with self._gpu.current():
+            while self._runners:
+                self._runners.popitem()[1].close()
+            self._runtime = None
+            self._gpu.close()
+
+
+@cache
+def _logger(trt: Any) -> Any:
+    """TensorRT keeps using the first logger that it is given, so that one must live on."""
+    return trt.Logger(trt.Logger.WARNING)
+
+
+def _fitting_engine(bundle: Bundle, device: int) -> tuple[EngineRecord, Any, dict[str, str]]:
+    problems = []
+    for record in read_records(bundle):
+        try:
+            trt = import_tensorrt(record.flavour)
+            problem = version_mismatch(record, bundle, trt.__version__)
+            if problem is None:
+                gpu = describe_gpu(device)
+                problem = gpu_mismatch(record, gpu["gpu"], gpu["arch"])
+                if problem is None:
+                    return record, trt, gpu
+            problems.append(f"the engine {record.name} {problem}; run `mdha build` here")
+        except UnavailableError as error:
+            problems.append(str(error))
+    raise UnavailableError("; ".join(dict.fromkeys(problems)) or "the bundle has no engine; run `mdha build`")
+
+
+def _read_plan(bundle: Bundle, record: EngineRecord, graph: str) -> bytes:
+    path = bundle.path / "engines" / os.path.basename(record.plans.get(graph, graph))
+    plan = path.read_bytes() if path.is_file() else b""
+    if hashlib.sha256(plan).hexdigest() != record.sha256.get(graph):
+        raise BundleError(f"{path} is missing, truncated or altered; run `mdha build` again")
+    return plan

@@ -1,0 +1,106 @@
+"""A bundle on disk: opening one with every file checked, and sealing a new one."""
+
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from mdha._files import read_json
+from mdha.errors import BundleError, InputError, invalid_fields
+from mdha.runtime.manifest import FORMAT_VERSION, Manifest
+
+MANIFEST = "manifest.json"
+_REMEDY = "copy the bundle again, or export it again"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    manifest: Manifest
+
+    @property
+    def graph_hash(self) -> str:
+        """Changes with any node or weight."""
+        return digest({name: sha for name, sha in self.manifest.files.items() if ".onnx" in name})
+
+    def file(self, name: str) -> Path | None:
+        """The path of an optional file. One that the manifest does not list is no part of the bundle."""
+        return self.path / name if name in self.manifest.files else None
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    # The files' hashes check themselves, so only their names are covered here.
+    return digest(fields | {"files": sorted(fields.get("files", ()))})
+
+
+def open_bundle(path: str | os.PathLike[str]) -> Bundle:
+    folder = Path(path).resolve()
+    if not (folder / MANIFEST).is_file():
+        cause = f"has no {MANIFEST}, so it is not a bundle" if folder.exists() else "does not exist"
+        raise BundleError(f"{path} {cause}; make a bundle with `mdha export`")
+    manifest = _read_manifest(folder / MANIFEST)
+    for name in manifest.files:
+        if Path(name).name != name or not (folder / name).is_file():
+            raise BundleError(f"{folder / name} is missing; {_REMEDY}")
+    with ThreadPoolExecutor() as pool:
+        hashes = pool.map(file_hash, (folder / name for name in manifest.files))
+        for (name, expected), actual in zip(manifest.files.items(), hashes, strict=True):
+            if actual != expected:
+                raise BundleError(f"{folder / name} is truncated or altered (its SHA-256 differs); {_REMEDY}")
+    return Bundle(folder, manifest)
+
+
+def _read_manifest(path: Path) -> Manifest:
+    try:
+        fields = read_json(path)
+    except InputError as error:
+        raise BundleError(f"{error}; {_REMEDY}") from None
+    version = fields.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise BundleError(
+            f"{path.parent} has format version {version}, but this mdha reads up to {FORMAT_VERSION}; "
+            "upgrade mdha"
+        )
+    checksum = fields.pop("checksum", None)
+    try:
+        manifest = Manifest.model_validate(fields)
+    except ValidationError as error:
+        raise BundleError(f"{path} is not a valid manifest ({invalid_fields(error)}); {_REMEDY}") from None
+    if checksum != _checksum(fields):
+        raise BundleError(f"{path} was altered (its checksum differs); {_REMEDY}")
+    return manifest
+
+
+def seal(folder: Path, manifest: Manifest) -> Bundle:
+    """Hashes the files in `folder` and writes its manifest."""
+    files = sorted(file for file in folder.iterdir() if file.is_file() and file.name != MANIFEST)
+    manifest = manifest.model_copy(update={"files": {file.name: file_hash(file) for file in files}})
+    fields = manifest.model_dump(mode="json")
+    (folder / MANIFEST).write_text(json.dumps(fields | {"checksum": _checksum(fields)}, indent=1), "utf-8")
+    return Bundle(folder, manifest)
+
+
+def is_bundle(folder: Path) -> bool:
+    """Whether `folder` is a bundle, damaged or not, with nothing of the user's in it."""
+    try:
+        fields = read_json(folder / MANIFEST)
+    except InputError:
+        return False
+    if not {"format_version", "graphs", "checksum"} <= fields.keys():
+        return False
+    ours = {MANIFEST, "engines", ".DS_Store", *fields.get("files", ())}
+    return all(entry.name in ours for entry in folder.iterdir())

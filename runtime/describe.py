@@ -1,0 +1,61 @@
+"""What `mdha inspect` shows."""
+
+import os
+from collections import Counter
+from typing import Any
+
+from mdha.runtime.bundle import open_bundle
+from mdha.runtime.engines import read_records
+from mdha.runtime.graph.editing import read_graph
+from mdha.runtime.parity.self_check import verdicts
+
+
+def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:
+    bundle = open_bundle(path)
+    manifest, graphs = bundle.manifest, []
+    for spec in manifest.graphs.values():
+        model = read_graph(bundle.path / spec.file)
+        graphs.append(
+            {
+                "file": spec.file,
+                "opset": model.opset_imports[""],
+                "inputs": {tensor.name: tensor.shape for tensor in spec.inputs},
+                "outputs": {tensor.name: tensor.shape for tensor in spec.outputs},
+                "operators": dict(Counter(node.op_type for node in model.graph).most_common()),
+            }
+        )
+    state = Counter((x.name.rpartition(".")[2], x.dtype, tuple(x.shape), x.update) for x in manifest.state)
+    checked = verdicts(bundle)
+    return {
+        "kind": manifest.kind,
+        "source": manifest.source,
+        "precision": manifest.precision,
+        "format_version": manifest.format_version,
+        "bytes": sum((bundle.path / name).stat().st_size for name in manifest.files),
+        "config": manifest.config,
+        "limits": manifest.limits.model_dump(),
+        "tokenizer": bundle.file("tokenizer.json") is not None,
+        "chat_template": bundle.file("chat.json") is not None,
+        "graphs": graphs,
+        "state": [
+            {"name": name, "layers": count, "dtype": dtype, "shape": list(shape), "update": update}
+            for (name, dtype, shape, update), count in state.items()
+        ],
+        "notes": manifest.notes,
+        "engines": [
+            record.model_dump(include={"name", "flavour", "version", "targets", "rewrites", "notes"})
+            | {"up_to_date": record.graph_hash == bundle.graph_hash, "status": _status(record.sha256, checked)}
+            for record in read_records(bundle)
+        ],
+        "verified": [
+            {"backend": name, "where": f"{how} on the exporting machine's CPU", "worst": manifest.parity["worst"][name]}
+            for name, how in manifest.parity["backends"].items()
+        ]
+        + [{"backend": x["backend"], "where": f"run here on {x['gpu']}", "verdict": x["verdict"]} for x in checked],
+        "tools": manifest.tools,
+    }
+
+
+def _status(plans: dict[str, str], checked: list[dict[str, Any]]) -> str:
+    runs = [verdict["passed"] for verdict in checked if verdict.get("plans") == str(plans)]
+    return "built, not run here" if not runs else "passed here" if all(runs) else "failed here"

@@ -1,0 +1,86 @@
+"""Rewrites for onnxruntime's CPU kernels. Each returns how many sites it changed.
+
+The fused kernels ignore `counts`, so the back end that uses them gives each row of a call either the
+whole chunk or nothing.
+"""
+
+import onnx_ir as ir
+
+from mdha.runtime.graph.blocks import DOMAIN, expand, lift
+from mdha.runtime.graph.editing import Builder, attributes_of, inputs_of, made_by, nodes_of
+from mdha.runtime.graph.emulation import emulate_narrow_floats
+from mdha.runtime.graph.integer import fuse_integer_products
+
+
+def lower_for_cpu(model: ir.Model) -> dict[str, int]:
+    lift(model)
+    sites = {
+        "integer products": fuse_integer_products(model, quantise_activations=True),
+        "emulated roundings": emulate_narrow_floats(model),
+        "fused convolutions": fuse_convolutions(model),
+        "fused attentions": fuse_attentions(model),
+        "transposed products": fuse_transposed_weights(model),
+    }
+    expand(model)
+    return {name: count for name, count in sites.items() if count}
+
+
+def fuse_convolutions(model: ir.Model) -> int:
+    """Concat, Transpose, grouped Conv, Transpose and Gather -> CausalConvWithState, token-major."""
+    sites = [node for node in nodes_of(model, "CausalConv", DOMAIN) if attributes_of(node)["groups"] > 1]
+    for node in sites:
+        x, state, _, weight, *bias = node.inputs
+        op, operands = Builder(), (x, weight, bias[0] if bias else None, state)
+        op.replace(node, op.many("com.microsoft::CausalConvWithState", 2, *operands, channels_last=1))
+    return len(sites)
+
+
+def fuse_attentions(model: ir.Model) -> int:
+    """Split, RotaryEmbedding, TensorScatter, Slice and Attention -> GroupQueryAttention, in place."""
+    lengths: dict[ir.Node, tuple[ir.Value, ir.Value]] = {}
+    sites = [(node, layout) for node in nodes_of(model, "CachedAttention", DOMAIN) if (layout := _layout(node))]
+    for node, layout in sites:
+        qkv, keys, values, positions, window, mask, *rotary = node.inputs
+        op, settings = Builder(), attributes_of(node)
+        if layout not in lengths:
+            last = op("Add", positions, op("Sub", op("Shape", layout.inputs[0], start=1), [1]))
+            total = op("Squeeze", op("Shape", window))
+            lengths[layout] = (op("Cast", last, to=ir.DataType.INT32), op("Cast", total, to=ir.DataType.INT32))
+        # One more row, for a full sequence that idles in a batch.
+        tables = [op("Pad", table, [0, 0, 1, 0]) for table in rotary[:2]] or [None, None]
+        alibi = mask if len(layout.inputs) > 3 else None
+        results = op.many(
+            "com.microsoft::GroupQueryAttention",
+            3,
+            *(qkv, None, None, keys, values, *lengths[layout], *tables, None, alibi),
+            num_heads=settings["heads"],
+            kv_num_heads=settings["kv_heads"],
+            scale=settings["scale"],
+            do_rotary=int(bool(rotary)),
+        )
+        op.replace(node, results)
+    return len(sites)
+
+
+def _layout(attention: ir.Node) -> ir.Node | None:
+    """The block that gives `attention` its mask and positions, if the fused kernel can stand for both."""
+    _, _, _, positions, window, mask, *rotary = inputs_of(attention)
+    while cast := made_by(mask, "Cast"):
+        mask = cast.inputs[0]
+    layout = made_by(mask, "Layout")
+    if layout is None or attributes_of(attention)["head_size"] % (16 if rotary else 8):
+        return None
+    same = list(layout.inputs[1:3]) == [positions, window] and (not rotary or rotary[2] is layout.outputs[0])
+    return layout if same else None
+
+
+def fuse_transposed_weights(model: ir.Model) -> int:
+    """MatMul(x, Transpose(tied weight)) -> FusedMatMul, which spares a transposed copy."""
+    count = 0
+    for node in nodes_of(model, "MatMul"):
+        transpose = made_by(node.inputs[1], "Transpose")
+        if transpose and inputs_of(transpose)[0].is_initializer() and attributes_of(transpose)["perm"] == (1, 0):
+            op = Builder()
+            op.replace(node, [op("com.microsoft::FusedMatMul", node.inputs[0], transpose.inputs[0], transB=1)])
+            count += 1
+    return count

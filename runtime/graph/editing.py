@@ -1,0 +1,111 @@
+"""Small helpers for changing an ONNX graph."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+
+class Builder:
+    """Collects new nodes: `op("Add", a, b)`. A list or an array as input becomes a constant."""
+
+    def __init__(self) -> None:
+        self.nodes: list[ir.Node] = []
+
+    def __call__(self, op_type: str, /, *inputs: Any, **attributes: Any) -> ir.Value:
+        return self.many(op_type, 1, *inputs, **attributes)[0]
+
+    def many(self, op_type: str, outputs: int, /, *inputs: Any, **attributes: Any) -> Sequence[ir.Value]:
+        domain, _, op_type = op_type.rpartition("::")
+        values = [x if x is None or isinstance(x, ir.Value) else self._constant(x) for x in inputs]
+        self.nodes.append(ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs))
+        return self.nodes[-1].outputs
+
+    def _constant(self, value: Any) -> ir.Value:
+        array = np.asarray(value, None if isinstance(value, np.ndarray | np.generic) else np.int64)
+        return self("Constant", value=ir.tensor(array))
+
+    def insert_before(self, node: ir.Node, name: str) -> None:
+        assert node.graph is not None
+        self.name_nodes(name)
+        node.graph.insert_before(node, self.nodes)
+
+    def name_nodes(self, name: str) -> None:
+        for index, node in enumerate(self.nodes):
+            node.name = f"{name}/{node.op_type}_{index}"
+            for position, value in enumerate(node.outputs):
+                value.name = value.name or f"{node.name}:{position}"
+
+    def replace(self, old: ir.Node, results: Sequence[ir.Value]) -> None:
+        """Puts the new nodes in the place of `old`. `results` take over its outputs' names and types."""
+        assert old.graph is not None
+        self.insert_before(old, old.name or old.op_type)
+        take_over(old.outputs, results)
+        old.graph.remove(old, safe=True)
+
+
+def take_over(old: Sequence[ir.Value], new: Sequence[ir.Value]) -> None:
+    for before, after in zip(old, new, strict=True):
+        after.name, after.type, after.shape = before.name, before.type, before.shape
+    ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
+
+
+def read_graph(path: Path) -> ir.Model:
+    """The weights stay on disk until something reads them."""
+    return ir.load(path)
+
+
+def nodes_of(model: ir.Model, op_type: str, domain: str = "") -> Iterator[ir.Node]:
+    return iter([node for node in model.graph if (node.op_type, node.domain) == (op_type, domain)])
+
+
+def inputs_of(node: ir.Node) -> list[Any]:
+    """The node's inputs, for code that knows which of them are present."""
+    return list(node.inputs)
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    node = value.producer() if value is not None else None
+    return node if node is not None and node.op_type == op_type else None
+
+
+def only_consumer(value: ir.Value, op_type: str) -> ir.Node | None:
+    nodes = value.consumers()
+    alone = len(nodes) == 1 and nodes[0].op_type == op_type and not value.is_graph_output()
+    return nodes[0] if alone else None
+
+
+def array_of(value: ir.Value) -> np.ndarray:
+    tensor = ir.convenience.get_const_tensor(value)
+    assert tensor is not None, f"{value.name} is not a constant"
+    return tensor.numpy()
+
+
+def add_weight(graph: ir.Graph, name: str, data: np.ndarray | ir.TensorProtocol) -> ir.Value:
+    while name in graph.initializers:
+        name += "_"
+    tensor = ir.tensor(data) if isinstance(data, np.ndarray) else data
+    tensor.name = name
+    value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+    graph.register_initializer(value)
+    return value
+
+
+def values_of(model: ir.Model) -> dict[str, ir.Value]:
+    return ir.convenience.create_value_mapping(model.graph)
+
+
+def tidy(model: ir.Model) -> None:
+    """Drops what nothing uses any more, and declares the domains that are in use."""
+    RemoveUnusedNodesPass()(model)
+    domains = {node.domain for node in model.graph.all_nodes()} | {""}
+    imports = {domain: model.opset_imports.get(domain, 1) for domain in sorted(domains)}
+    model.opset_imports.clear()
+    model.opset_imports.update(imports)

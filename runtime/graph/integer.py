@@ -1,0 +1,66 @@
+"""DequantizeLinear, MatMul and the bias's Add -> one MatMulNBits, which reads the integers directly."""
+
+import numpy as np
+import onnx_ir as ir
+
+from mdha.runtime.graph.editing import (
+    Builder,
+    add_weight,
+    array_of,
+    attributes_of,
+    inputs_of,
+    made_by,
+    nodes_of,
+    only_consumer,
+)
+
+_BITS = {ir.DataType.INT8: 8, ir.DataType.INT4: 4}
+
+
+def fuse_integer_products(model: ir.Model, quantise_activations: bool) -> int:
+    """Activations are quantised per row and block, so a row never depends on its batch neighbours."""
+    count = 0
+    for node in nodes_of(model, "MatMul"):
+        x, weight = node.inputs
+        transpose = made_by(weight, "Transpose")
+        dequantise = made_by(transpose.inputs[0] if transpose else weight, "DequantizeLinear")
+        if dequantise is None or len(dequantise.inputs) != 2:
+            continue
+        (codes, scales), settings = inputs_of(dequantise), attributes_of(dequantise)
+        if codes.dtype not in _BITS or settings.get("axis") != (1 if transpose else 0):
+            continue
+        bits, block = _BITS[codes.dtype], settings["block_size"]
+        by_output = [array_of(value) if transpose else array_of(value).T for value in (codes, scales)]
+        outputs, inputs = by_output[0].shape
+        packed = add_weight(model.graph, f"{codes.name}.packed", _pack(by_output[0], bits, block))
+        factors = add_weight(model.graph, f"{scales.name}.packed", np.ascontiguousarray(by_output[1]))
+
+        last, bias = node, None
+        if (add := only_consumer(node.outputs[0], "Add")) is not None:
+            other = inputs_of(add)[1]
+            if other.is_initializer() and other.shape == [outputs]:
+                last, bias = add, other
+        op = Builder()
+        product = op(
+            "com.microsoft::MatMulNBits",
+            *(x, packed, factors, None, None, bias),
+            K=inputs,
+            N=outputs,
+            bits=bits,
+            block_size=block,
+            accuracy_level=4 if quantise_activations else 0,
+        )
+        op.replace(last, [product])
+        count += 1
+    return count
+
+
+def _pack(codes: np.ndarray, bits: int, block: int) -> np.ndarray:
+    """Signed [outputs, inputs] -> offset binary [outputs, blocks, bytes per block], low nibble first."""
+    middle = 1 << (bits - 1)
+    unsigned = (np.ascontiguousarray(codes.view(np.uint8)) ^ middle) & (2 * middle - 1)
+    if short := -unsigned.shape[1] % block:
+        unsigned = np.pad(unsigned, ((0, 0), (0, short)), constant_values=middle)
+    if bits == 4:
+        unsigned = unsigned[:, 0::2] | (unsigned[:, 1::2] << 4)
+    return unsigned.reshape(len(codes), -1, block * bits // 8)

@@ -1,0 +1,80 @@
+"""The recorded cases: what to feed, and what came out."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+FILES = ("cases.json", "cases.npz")
+
+
+@dataclass
+class Results:
+    """What one run of a case gave, in a form small enough to keep."""
+
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    traces: dict[str, np.ndarray] = field(default_factory=dict)
+    """Sketches of each stage and state tensor, in the order in which the model computes them."""
+
+
+@dataclass
+class Row:
+    """One teacher-forced sequence."""
+
+    tokens: list[int]
+    """With one more at the end, which is only predicted."""
+    chunks: list[int]
+    """How many tokens each step feeds. At 0 the row idles."""
+    scored: list[int]
+    """The positions whose logits are kept."""
+    traced: list[int]
+    """The positions whose stages and K/V are kept."""
+    source: list[int] | None = None
+
+    def steps_at(self, positions: list[int]) -> np.ndarray:
+        return np.searchsorted(np.cumsum(self.chunks), positions, side="right")
+
+
+@dataclass
+class Case:
+    name: str
+    rows: list[Row] = field(default_factory=list)
+    """For models that decode."""
+    inputs: dict[str, np.ndarray] = field(default_factory=dict)
+    """For stateless models."""
+    expected: dict[str, Results] = field(default_factory=dict)
+    """From the "source" model and, below fp32, from the "canonical" graph too."""
+
+
+def save_cases(folder: Path, cases: list[Case]) -> None:
+    plans, arrays = [], {}
+    for index, case in enumerate(cases):
+        arrays |= {f"{index}/inputs/{name}": array for name, array in case.inputs.items()}
+        sizes = {}
+        for origin, results in case.expected.items():
+            arrays |= {f"{index}/{origin}/{name}": array for name, array in results.arrays.items()}
+            sizes[origin] = {name: len(trace) for name, trace in results.traces.items()}
+            if results.traces:
+                arrays[f"{index}/traces/{origin}"] = np.concatenate(list(results.traces.values()))
+        plans.append({"name": case.name, "rows": [asdict(row) for row in case.rows], "traces": sizes})
+    (folder / FILES[0]).write_text(json.dumps(plans, separators=(",", ":")), "utf-8")
+    np.savez_compressed(folder / FILES[1], allow_pickle=False, **arrays)
+
+
+def load_cases(folder: Path) -> list[Case]:
+    groups: dict[str, dict[str, np.ndarray]] = {}
+    with np.load(folder / FILES[1], allow_pickle=False) as archive:
+        for key in archive.files:
+            index, group, name = key.split("/", 2)
+            groups.setdefault(f"{index}/{group}", {})[name] = archive[key]
+    cases = []
+    for number, plan in enumerate(json.loads((folder / FILES[0]).read_text("utf-8"))):
+        case = Case(plan["name"], [Row(**row) for row in plan["rows"]], groups.get(f"{number}/inputs", {}))
+        for origin, sizes in plan["traces"].items():
+            results = case.expected[origin] = Results(groups[f"{number}/{origin}"])
+            if sizes:
+                parts = np.split(groups[f"{number}/traces"][origin], np.cumsum(list(sizes.values()))[:-1])
+                results.traces = dict(zip(sizes, parts, strict=True))
+        cases.append(case)
+    return cases

@@ -1,0 +1,39 @@
+"""Checking a back end against cases."""
+
+from dataclasses import asdict
+from importlib import metadata
+
+from mdha import __version__
+from mdha._progress import Progress, silent
+from mdha.runtime.backends.base import Backend
+from mdha.runtime.manifest import Manifest
+from mdha.runtime.parity.cases import Case, Results
+from mdha.runtime.parity.compare import Comparison
+from mdha.runtime.parity.report import Report
+from mdha.runtime.parity.running import run_cases
+from mdha.runtime.parity.tolerances import Tolerances, tolerances_for
+
+
+def versions(*packages: str) -> dict[str, str]:
+    """Of mdha and those of `packages` that are installed."""
+    found = {"mdha": __version__}
+    for name in packages:
+        found |= {name: package.version for package in metadata.distributions(name=name)}
+    return found
+
+
+def new_report(manifest: Manifest, overrides: dict[str, float] | None = None) -> Report:
+    limits = tolerances_for(manifest.precision, manifest.tolerances | (overrides or {}))
+    tools = manifest.tools | versions("onnxruntime", "onnxruntime-gpu", "numpy")
+    return Report(manifest.precision, asdict(limits), notes=list(manifest.notes), versions=tools)
+
+
+def check(backend: Backend, cases: list[Case], report: Report, progress: Progress = silent) -> list[Results]:
+    """Adds the back end's measurements to `report`."""
+    results: list[Results] = []
+    progress(f"Checking parity on {backend.name}", 0, len(cases))
+    for result in run_cases(backend, cases):
+        results.append(result)
+        progress(f"Checking parity on {backend.name}", len(results), len(cases))
+    Comparison(backend, cases, results, Tolerances(**report.tolerances)).add_to(report)
+    return results

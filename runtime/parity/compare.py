@@ -1,0 +1,152 @@
+"""The one comparer: results against a reference, as numbers beside tolerances."""
+
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from mdha.runtime.backends.base import Backend
+from mdha.runtime.parity.cases import Case, Results
+from mdha.runtime.parity.recorder import is_conv_state, is_kv_state, trace_steps
+from mdha.runtime.parity.report import Departure, Measurement, Report
+from mdha.runtime.parity.tolerances import Tolerances
+
+_STAGES = {
+    "embedding": "embedding",
+    "projection": "projection",
+    "conv": "convolution",
+    "feed_forward": "feed-forward",
+    "cross": "cross-attention",
+}
+
+
+class Comparison:
+    """One back end's results for some cases."""
+
+    def __init__(self, backend: Backend, cases: list[Case], results: list[Results], limits: Tolerances) -> None:
+        self._name, self._simulated, self._limits = backend.name, backend.simulated, limits
+        self._runs = list(zip(cases, results, strict=True))
+        lowering = limits.activations if backend.quantises_activations else limits.lowering
+        self._bounds = {"source": (limits.error, limits.state), "canonical": (lowering, lowering)}
+
+    @np.errstate(all="ignore")
+    def add_to(self, report: Report) -> None:
+        report.backends[self._name] = "simulated" if self._simulated else "run"
+        report.measurements += [*self._errors(), *self._quality()]
+        report.departure = report.departure or self.departure()
+        layers: dict[int, float] = {}
+        for case, actual in self._runs:
+            for name, errors in _trace_errors(case.expected["source"], actual):
+                if (layer := _layer(name)) is not None:
+                    layers[layer] = float(np.max([layers.get(layer, 0.0), errors.max()]))
+        report.by_layer[self._name] = [layers[layer] for layer in sorted(layers)]
+        case, actual = max(self._runs, key=lambda run: len(run[0].rows[0].chunks) if run[0].rows else 0)
+        if case.rows:
+            errors, steps = _output_errors(case.expected["source"], actual), _logit_steps(case)
+            report.by_step[self._name] = [float(errors[steps == step].max()) for step in np.unique(steps)]
+
+    def _errors(self) -> Iterator[Measurement]:
+        for origin, (error, state) in self._bounds.items():
+            for case, actual in self._runs:
+                if (expected := case.expected.get(origin)) is None:
+                    continue
+                found = {"logits" if case.rows else "outputs": (_output_errors(expected, actual), error)}
+                traces = dict(_trace_errors(expected, actual))
+                for metric, chosen in (("conv state", is_conv_state), ("K/V", is_kv_state)):
+                    if errors := [errors for name, errors in traces.items() if chosen(name)]:
+                        found[metric] = (np.concatenate(errors), state)
+                for metric, (values, tolerance) in found.items():
+                    yield Measurement(self._name, origin, case.name, metric, float(values.max()), tolerance)
+
+    def _quality(self) -> Iterator[Measurement]:
+        """Over all positions of all cases, since a mean over a few tokens is noise."""
+        pairs = [(case.expected["source"].arrays, actual.arrays) for case, actual in self._runs]
+        if "top" not in pairs[0][0]:
+            return
+
+        def both(name: str) -> list[np.ndarray]:
+            return [np.concatenate([pair[side][name] for pair in pairs]).astype(float) for side in (0, 1)]
+
+        (top, our_top), (rest, our_rest) = both("top"), both("rest")
+        # All tokens outside the top ones count as one, so this is a lower bound on the full KL.
+        kl = (np.exp(top) * (top - our_top)).sum(1) + rest * np.log((rest + 1e-30) / (our_rest + 1e-30))
+        ids = np.concatenate([source["ids"] for source, _ in pairs])
+        agrees = ((ids == both("best")[1][:, None]) & (top >= top[:, :1] - self._limits.tie)).any(1)
+        found = {"KL": (np.maximum(kl.mean(), 0), self._limits.kl), "top-1": (agrees.mean(), self._limits.top1)}
+        if "next" in pairs[0][0]:
+            theirs, ours = both("next")
+            found["perplexity"] = (np.expm1((theirs - ours).mean()), self._limits.perplexity)
+        for metric, (value, tolerance) in found.items():
+            yield Measurement(self._name, "source", "all", metric, float(value), tolerance)
+
+    @np.errstate(all="ignore")
+    def departure(self) -> Departure | None:
+        """In the first failing case: the earliest step, and in it the first tensor that is computed."""
+        failed = next((found for found in self._errors() if not found.passed), None)
+        if failed is None:
+            return None
+        case, actual = next(run for run in self._runs if run[0].name == failed.case)
+        expected, (error, state) = case.expected[failed.reference], self._bounds[failed.reference]
+        candidates = [
+            (name, errors, trace_steps(case, name, len(errors)), state)
+            for name, errors in _trace_errors(expected, actual, order=case.expected["source"])
+        ]
+        errors = _output_errors(expected, actual)
+        last = ("logits", errors, _logit_steps(case)) if case.rows else ("outputs", errors, errors * 0)
+        found = [
+            (int(np.nan_to_num(steps[bad]).min()), order, name, float(errors[bad].max()))
+            for order, (name, errors, steps, bound) in enumerate([*candidates, (*last, error)])
+            if (bad := ~(errors <= bound)).any()
+        ]
+        step, _, name, worst = min(found)
+        return Departure(self._name, case.name, step, _layer(name), _stage(name), name, worst)
+
+
+def _layer(name: str) -> int | None:
+    match = re.match(r"layers\.(\d+)\.", name)
+    return int(match[1]) if match else None
+
+
+def _stage(name: str) -> str:
+    if name in ("logits", "outputs"):
+        return "head" if name == "logits" else "output"
+    last = name.rpartition(".")[2]
+    return next((stage for start, stage in _STAGES.items() if last.startswith(start)), "attention")
+
+
+def _logit_steps(case: Case) -> np.ndarray:
+    return np.concatenate([row.steps_at(row.scored) for row in case.rows])
+
+
+def _sketch_errors(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Each row's distance from the reference, relative to its norm or to the median norm if that is larger."""
+    distance = np.sqrt(np.mean((expected[:, :-1].astype(float) - actual[:, :-1]) ** 2, 1))
+    return np.asarray(distance / np.maximum(expected[:, -1], max(np.median(expected[:, -1]), 1e-12)))
+
+
+def _trace_errors(
+    expected: Results, actual: Results, order: Results | None = None
+) -> Iterator[tuple[str, np.ndarray]]:
+    for name in (order or expected).traces:
+        if name in actual.traces and name in expected.traces:
+            yield name, _sketch_errors(expected.traces[name], actual.traces[name])
+
+
+def _output_errors(expected: Results, actual: Results) -> np.ndarray:
+    """Per position for logits, and per tensor for a stateless model's outputs."""
+    theirs, ours = expected.arrays, actual.arrays
+    if "sketch" in theirs:
+        # Log-probabilities against the logits' spread, as a shared shift in logits means nothing.
+        shift = np.abs(theirs["top"] - ours["top"]).max(1) / np.maximum(theirs["spread"], 1.0)
+        return np.asarray(np.maximum(shift, _sketch_errors(theirs["sketch"], ours["sketch"])))
+    errors = []
+    for name in (name for name in theirs if name.startswith("output:")):
+        shape = name.replace("output:", "shape:", 1)
+        if not np.array_equal(theirs[shape], ours[shape]):
+            errors.append(math.inf)
+            continue
+        difference = np.where(theirs[name] == ours[name], 0, np.abs(theirs[name] - ours[name]))
+        scale = np.abs(theirs[name][np.isfinite(theirs[name])]).max(initial=1e-12)
+        errors.append(difference.max(initial=0) / scale)
+    return np.array(errors, float)

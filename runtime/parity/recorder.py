@@ -1,0 +1,122 @@
+"""Boiling a run down to `Results`. The source model and every back end go through this one recorder."""
+
+from collections import defaultdict
+from functools import lru_cache
+
+import numpy as np
+
+from mdha.runtime.parity.cases import Case, Results
+from mdha.runtime.sampling import likeliest, log_sum_exp
+
+_SKETCH, _TOP, _WHOLE_ROWS, _OUTPUT_VALUES = 8, 128, 16, 2**16
+
+
+@lru_cache(maxsize=32)
+def _directions(channels: int) -> np.ndarray:
+    # RandomState's stream is frozen across numpy releases, which Generator's is not.
+    return np.random.RandomState(channels).standard_normal((channels, _SKETCH))
+
+
+def sketch(rows: np.ndarray) -> np.ndarray:
+    """[n, channels] -> [n, 9]: 8 seeded projections, which keep distances on average, and the row's norm."""
+    rows = rows.astype(np.float64)
+    projected = np.einsum("nc,cs->ns", rows, _directions(rows.shape[1]))  # BLAS threads would keep spinning
+    return np.column_stack([projected, np.linalg.norm(rows, axis=1)]).astype(np.float32)
+
+
+def _spaced(size: int, count: int) -> np.ndarray:
+    return np.arange(size) if size <= count else np.arange(count) * (size - 1) // (count - 1)
+
+
+def is_conv_state(name: str) -> bool:
+    return name.endswith(".conv")
+
+
+def is_kv_state(name: str) -> bool:
+    return name.endswith(("key", "value"))
+
+
+def trace_steps(case: Case, name: str, size: int) -> np.ndarray:
+    """The step that produced each row of a trace."""
+    if not case.rows or name.endswith(("cross_key", "cross_value")):
+        return np.zeros(size, int)
+    if is_conv_state(name):
+        return np.concatenate([np.flatnonzero(row.chunks) for row in case.rows])
+    return np.concatenate([row.steps_at(row.traced) for row in case.rows])
+
+
+class Recorder:
+    """Takes each row's tensors in order of position. Rows may be interleaved."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._arrays: dict[str, dict[int, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
+        self._traces: dict[str, dict[int, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
+
+    def tokens(self, name: str, row: int, start: int, values: np.ndarray) -> None:
+        """[n, channels] for the positions from `start`."""
+        picked = _within(self._case.rows[row].traced, start, len(values))
+        self._traces[name][row].append(sketch(values[picked]))
+
+    def window(self, name: str, row: int, values: np.ndarray) -> None:
+        """The convolution state after a step."""
+        self._traces[name][row].append(sketch(values.reshape(1, -1)))
+
+    def whole(self, name: str, row: int, values: np.ndarray) -> None:
+        """A tensor that arrives at once, [..., channels]."""
+        values = values.reshape(-1, values.shape[-1])
+        self._traces[name][row].append(sketch(values[_spaced(len(values), _WHOLE_ROWS)]))
+
+    def logits(self, row: int, start: int, values: np.ndarray) -> None:
+        plan = self._case.rows[row]
+        picked = _within(plan.scored, start, len(values))
+        before = sum(len(earlier.scored) for earlier in self._case.rows[:row])
+        logprobs = self._distribution(row, before + int(np.searchsorted(plan.scored, start)), values[picked])
+        following = np.array(plan.tokens)[start + picked + 1]
+        self._arrays["next"][row].append(logprobs[np.arange(len(picked)), following])
+        self._arrays["sketch"][row].append(sketch(values[picked]))
+
+    def output(self, name: str, values: np.ndarray, classes: bool) -> None:
+        """A stateless model's result. NaN anywhere in it spoils the sample."""
+        flat = values.reshape(-1).astype(np.float32)
+        if flat.size > _OUTPUT_VALUES:
+            spoilt = np.isnan(flat).any()
+            flat = flat[np.random.RandomState(0).randint(flat.size, size=_OUTPUT_VALUES)]
+            flat = flat * np.nan if spoilt else flat
+        self._arrays[f"output:{name}"][0].append(flat)
+        self._arrays[f"shape:{name}"][0].append(np.array(values.shape, np.int64))
+        if classes:
+            self._distribution(0, 0, values)
+
+    def _distribution(self, row: int, offset: int, logits: np.ndarray) -> np.ndarray:
+        """Keeps the log-probabilities of the tokens that the source model finds likeliest."""
+        logits = logits.astype(np.float64)
+        logprobs = logits - log_sum_exp(logits)
+        source = self._case.expected.get("source")
+        if source is None:
+            ids = likeliest(logits, _TOP).astype(np.int32)
+            self._arrays["ids"][row].append(ids)
+        else:
+            ids = source.arrays["ids"][offset : offset + len(logits)]
+        others = np.exp(logprobs)
+        np.put_along_axis(others, ids, 0, 1)
+        for name, array in {
+            "top": np.take_along_axis(logprobs, ids, 1),
+            "rest": others.sum(1),
+            "best": logits.argmax(1),
+            "spread": logits.max(1) - logits.min(1),
+        }.items():
+            self._arrays[name][row].append(array)
+        return np.asarray(logprobs)
+
+    def results(self) -> Results:
+        def joined(parts: dict[int, list[np.ndarray]]) -> np.ndarray:
+            array = np.concatenate([part for row in sorted(parts) for part in parts[row]])
+            return array.astype(np.float32) if array.dtype == np.float64 else array
+
+        arrays, traces = ({name: joined(x) for name, x in kept.items()} for kept in (self._arrays, self._traces))
+        return Results(arrays, traces)
+
+
+def _within(positions: list[int], start: int, count: int) -> np.ndarray:
+    return np.array([position - start for position in positions if start <= position < start + count], int)

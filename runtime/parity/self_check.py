@@ -1,0 +1,68 @@
+"""A GPU back end must pass the bundle's recorded cases once on each machine before it serves."""
+
+import json
+import logging
+import os
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mdha import __version__
+from mdha.runtime.backends.base import Backend
+from mdha.runtime.bundle import Bundle, digest
+from mdha.runtime.parity.cases import load_cases
+from mdha.runtime.parity.check import check, new_report
+from mdha.runtime.parity.report import Report
+
+_log = logging.getLogger("mdha")
+
+
+def cache_folder() -> Path:
+    """Outside the bundle, which may be read-only."""
+    if chosen := os.environ.get("MDHA_CACHE"):
+        return Path(chosen)
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return Path(base or os.path.expanduser("~/.cache")) / "mdha"
+
+
+def _folder(bundle: Bundle) -> Path:
+    return cache_folder() / "verdicts" / digest([bundle.manifest.files, bundle.manifest.tolerances])[:32]
+
+
+def _file(bundle: Bundle, backend: Backend) -> Path:
+    return _folder(bundle) / f"{digest([backend.name, backend.identity, __version__])[:32]}.json"
+
+
+def ensure_checked(bundle: Bundle, backend: Backend) -> None:
+    """Only a pass is trusted from the cache. After a failure the cases run again."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if json.loads(_file(bundle, backend).read_text("utf-8"))["passed"] is True:
+            return
+    _log.info("first use of this bundle on %s here: running its recorded cases", backend.name)
+    report = new_report(bundle.manifest)
+    check(backend, load_cases(bundle.path), report)
+    remember(bundle, backend, report)
+    report.require(f"; the {backend.name} back end will not serve this bundle, so use another one")
+
+
+def remember(bundle: Bundle, backend: Backend, report: Report) -> None:
+    file = _file(bundle, backend)
+    verdict = {"backend": backend.name, "passed": report.passed, "verdict": report.verdict()}
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        partial = file.with_suffix(f".{uuid.uuid4().hex}")
+        partial.write_text(json.dumps(verdict | (backend.identity or {})), "utf-8")
+        partial.replace(file)
+    except OSError as error:
+        _log.warning("the self-check will run at each load, as %s is not writable; set MDHA_CACHE", error.filename)
+
+
+def verdicts(bundle: Bundle) -> list[dict[str, Any]]:
+    """This machine's self-checks of the bundle."""
+    found = []
+    for file in sorted(_folder(bundle).glob("*.json")):
+        with suppress(OSError, ValueError):
+            found.append(json.loads(file.read_text("utf-8")))
+    return found

@@ -1,0 +1,89 @@
+"""Choosing the next token."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import numpy as np
+
+from mdha.errors import BackendError, InputError
+
+MAX_STOP_STRINGS, MAX_STOP_LENGTH = 16, 1024
+
+
+class NonFiniteError(BackendError):
+    """A model's result holds NaN or infinity."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = 64
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    logprobs: int | None = None
+    """Report each token's log-probability, and this many of the likeliest alternatives."""
+
+    def __post_init__(self) -> None:
+        def require(name: str, kind: type, low: float, high: float, wanted: str) -> None:
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
+                raise InputError(f"{name} must be {wanted}, not {value!r:.40}")
+
+        require("max_tokens", Integral, 0, math.inf, "a whole number, 0 or more")
+        require("temperature", Real, 0, 1e6, "a number from 0 (greedy) to 1e6")
+        require("top_p", Real, math.ulp(0), 1, "above 0 and at most 1")
+        if self.top_k is not None:
+            require("top_k", Integral, 0, math.inf, "a whole number, 0 (no limit) or more")
+        if self.seed is not None:
+            require("seed", Integral, -math.inf, math.inf, "a whole number")
+        if len(self.stop) > MAX_STOP_STRINGS or not all(
+            isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop
+        ):
+            raise InputError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
+
+
+class Sampler:
+    """One request's choices. It has its own generator, so a seed means the same in any batch."""
+
+    def __init__(self, settings: Sampling) -> None:
+        self._settings = settings
+        if settings.temperature:
+            self._random = np.random.default_rng(None if settings.seed is None else int(settings.seed) % 2**64)
+
+    def __call__(self, logits: np.ndarray) -> int:
+        best = int(logits.argmax())  # argmax returns the first NaN, if there is one
+        if not math.isfinite(logits[best]):
+            raise NonFiniteError("the model's logits are not finite; run `mdha verify`, or use a wider precision")
+        settings = self._settings
+        if settings.temperature == 0:
+            return best
+        ids = np.arange(len(logits))
+        if settings.top_k and settings.top_k < len(logits):
+            ids = np.sort(np.argpartition(logits, -settings.top_k)[-settings.top_k :])
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits[ids] - logits[best]).astype(np.float64) / settings.temperature)
+        if settings.top_p < 1:
+            # Tokens this light cannot be in the nucleus, and leaving them out makes the sort short.
+            total = weights.sum()
+            order = np.flatnonzero(weights >= min(1.0, (1 - settings.top_p) * total / len(weights)))
+            order = order[np.argsort(-weights[order], kind="stable")]
+            order = order[: np.searchsorted(weights[order].cumsum(), settings.top_p * total) + 1]
+            ids, weights = ids[order], weights[order]
+        edges = weights.cumsum()
+        return int(ids[np.searchsorted(edges, self._random.random() * edges[-1], side="right")])
+
+
+def log_sum_exp(logits: np.ndarray) -> np.ndarray:
+    """Over the last axis, which is kept."""
+    peak = logits.max(-1, keepdims=True)
+    return np.asarray(peak + np.log(np.exp(logits - peak).sum(-1, keepdims=True, dtype=np.float64)))
+
+
+def likeliest(logits: np.ndarray, count: int) -> np.ndarray:
+    """The ids of the `count` largest values on the last axis, largest first."""
+    count = min(count, logits.shape[-1])
+    ids = np.argpartition(-logits, max(count - 1, 0), -1)[..., :count]
+    return np.take_along_axis(ids, np.argsort(-np.take_along_axis(logits, ids, -1), -1, kind="stable"), -1)

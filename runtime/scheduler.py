@@ -1,0 +1,133 @@
+"""The decode loop: continuous batching with chunked prefill. `generate` and the server both run it."""
+
+import math
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from mdha.errors import BackendError, InputError, MdhaError
+from mdha.runtime.pool import Pool, Slot
+from mdha.runtime.prefix_cache import BLOCK, PrefixCache
+from mdha.runtime.request import Request, Update
+
+
+@dataclass(eq=False)
+class _Running:
+    request: Request
+    slot: Slot
+    tokens: list[int]
+    """The prompt and what was generated. The slot holds the first `slot.length` of them."""
+    fork: int = 0
+
+
+class Scheduler:
+    """Any thread may `submit`, `cancel` or `tick`. A tick moves every request on, whoever runs it."""
+
+    def __init__(self, pool: Pool, prefix_cache_bytes: int = 0) -> None:
+        self.pool = pool
+        # An encoder-decoder's state depends on its source, so its prefixes are never shared.
+        shares = prefix_cache_bytes and pool.backend.manifest.kind == "decoder"
+        self.cache = PrefixCache(pool, prefix_cache_bytes) if shares else None
+        self.waiting: deque[Request] = deque()
+        self.running: list[_Running] = []
+
+    def submit(self, request: Request) -> None:
+        if request.room:
+            self.waiting.append(request)
+        else:
+            request.tell(Update(finish_reason="length"))
+
+    def cancel(self, request: Request) -> None:
+        """Takes effect at the next tick, or at `collect`."""
+        request.cancelled = True
+
+    def collect(self) -> None:
+        """Frees the slots of requests that have ended."""
+        with self.pool.lock:
+            for run in [run for run in self.running if run.request.done or run.request.cancelled]:
+                self.running.remove(run)
+                self.pool.release(run.slot)
+            for request in [request for request in self.waiting.copy() if request.cancelled]:
+                self.waiting.remove(request)
+            self.pool.collect()
+
+    def tick(self) -> None:
+        """One step: a token for each request that is decoding, and up to a chunk of prompt tokens."""
+        with self.pool.lock:
+            self.collect()
+            self._admit()
+            plan = self._plan()
+            try:
+                outputs = self.pool.step([run.slot for run in plan], list(plan.values())) if plan else []
+            except MdhaError as error:
+                outputs, failed, plan = [], plan, {}
+                for run in failed:
+                    run.request.tell(Update(error=error))
+            for run, output in zip(plan, outputs, strict=True):
+                self._advance(run, output["logits"][0])
+            if any(run.request.done for run in self.running):
+                self.collect()
+
+    def close(self) -> None:
+        with self.pool.lock:
+            for request in [*self.waiting, *(run.request for run in self.running)]:
+                if not request.done:
+                    request.tell(Update(error=InputError("the model is closed; load it again")))
+            self.waiting.clear()
+            self.running.clear()
+            if self.cache is not None:
+                self.cache.clear()
+
+    def _admit(self) -> None:
+        # With nothing running no slot will come free, so `acquire` is left to say that all are taken.
+        while self.waiting and (self.pool.in_use < self.pool.max_slots or not self.running):
+            request = self.waiting.popleft()
+            try:
+                run = _Running(request, self.pool.acquire(request.source), list(request.prompt))
+                self.running.append(run)
+                if self.cache is not None:
+                    hit = self.cache.restore(run.slot, request.prompt)
+                    run.fork, request.cached_tokens = hit.fork, run.slot.length
+                    if hit.logits is not None:
+                        self._advance(run, hit.logits)
+            except MdhaError as error:
+                request.tell(Update(error=error))
+
+    def _plan(self) -> dict[_Running, list[int]]:
+        plan, budget = {}, self.pool.max_chunk
+        for run in self.running:
+            start, stop = run.slot.length, len(run.tokens)
+            if run.request.done:
+                continue
+            if not run.request.generated:
+                # A chunk waits rather than shrinks, so its cuts do not depend on the other requests.
+                stop = min(stop, start + self.pool.max_chunk)
+                if self.cache is not None:
+                    stop = min(stop, start - start % BLOCK + BLOCK, run.fork if run.fork > start else stop)
+                if stop - start > budget:
+                    continue
+                budget -= stop - start
+            plan[run] = run.tokens[start:stop]
+        return plan
+
+    def _advance(self, run: _Running, logits: np.ndarray) -> None:
+        request = run.request
+        prefilling = not request.generated
+        try:
+            if prefilling:
+                self._remember(run, logits)
+            if run.slot.length == len(run.tokens):
+                run.tokens.append(request.advance(logits))
+        except MdhaError as error:
+            request.tell(Update(error=error))
+            return
+        if request.done and not prefilling:
+            self._remember(run, logits)
+
+    def _remember(self, run: _Running, logits: np.ndarray) -> None:
+        if self.cache is not None and math.isfinite(logits.sum()):
+            # A device with no room for a snapshot loses the cache entry, not the request.
+            with suppress(BackendError):
+                self.cache.save(run.slot, run.tokens, logits)

@@ -1,0 +1,119 @@
+"""Text to checked token ids, and new token ids back to text as they arrive."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from mdha.errors import InputError
+
+_BROKEN = "\ufffd"
+_ALWAYS_ENCODED = 2**16  # Characters that are quick to encode whatever they turn out to be.
+
+
+class Vocabulary:
+    """The ids that one input of a model takes, with the tokenizer if there is one."""
+
+    def __init__(self, size: int, max_length: int, tokenizer: Tokenizer | None) -> None:
+        self.size, self.max_length, self.tokenizer = size, max_length, tokenizer
+
+    def ids(self, prompt: Any, add_special_tokens: bool = True) -> list[int]:
+        """Text or ids as a list that is known to be valid."""
+        if isinstance(prompt, str):
+            prompt = self._encode(prompt, add_special_tokens)
+        elif hasattr(prompt, "tolist"):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+            raise InputError(f"expected text or one list of token ids, not {type(prompt).__name__}")
+        if not prompt:
+            raise InputError("the prompt is empty; give at least one token")
+        if len(prompt) > self.max_length:
+            raise self._too_long(f"{len(prompt)} tokens")
+        for token in prompt:
+            if isinstance(token, bool) or not isinstance(token, int | np.integer):
+                raise InputError(f"expected one flat list of whole-number token ids, but it holds {token!r:.40}")
+            if not 0 <= token < self.size:
+                raise InputError(f"token id {token} is outside the vocabulary; ids are 0 to {self.size - 1}")
+        return [int(token) for token in prompt]
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if self.tokenizer is None:
+            raise InputError("this bundle has no tokenizer; pass token ids instead of text")
+        if len(text) > _ALWAYS_ENCODED and len(text) > self.max_length * self._longest_token:
+            raise self._too_long(f"{len(text)} characters")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid Unicode at character {error.start}") from None
+        if not text:
+            return []
+        # The batch call releases the GIL, which the single one does not.
+        return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    @cached_property
+    def _longest_token(self) -> int:
+        assert self.tokenizer is not None
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    def _too_long(self, size: str) -> InputError:
+        return InputError(
+            f"the prompt has {size}, but this bundle takes at most {self.max_length} tokens; "
+            "shorten it, or export with a larger --max-length if the model allows"
+        )
+
+
+def open_tokenizer(path: Path | None) -> Tokenizer | None:
+    return Tokenizer.from_str(path.read_text("utf-8")) if path else None
+
+
+class TextStream:
+    """Holds back half a character, and whatever could still become a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int], stop: Sequence[str]) -> None:
+        self._decode, self._stop = tokenizer.decode, stop
+        # Some decoders drop the first token's space, so new tokens are decoded behind known ones.
+        self._known = [] if self._decode(context[-4:]).endswith(_BROKEN) else list(context[-4:])
+        self._new: list[int] = []
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token: int) -> str:
+        self._new.append(token)
+        text = self._pending()
+        if not text or (text.endswith(_BROKEN) and not self._find_stop(self._held + text.rstrip(_BROKEN))):
+            return ""
+        self._known, self._new = self._new, []
+        return self._release(text, final=False)
+
+    def flush(self) -> str:
+        return "" if self.stopped else self._release(self._pending(), final=True)
+
+    def _pending(self) -> str:
+        return str(self._decode(self._known + self._new)[len(self._decode(self._known)) :])
+
+    def _find_stop(self, text: str) -> list[int]:
+        return [at for stop in self._stop if (at := text.find(stop)) >= 0]
+
+    def _release(self, text: str, final: bool) -> str:
+        text, self._held = self._held + text, ""
+        if found := self._find_stop(text):
+            self.stopped = True
+            return text[: min(found)]
+        if self._stop and not final:
+            for start in range(max(0, len(text) - max(map(len, self._stop))), len(text)):
+                if any(stop.startswith(text[start:]) for stop in self._stop):
+                    text, self._held = text[:start], text[start:]
+                    break
+        return text
+
+
+def parse_ids(text: str) -> list[int]:
+    """Ids as people type them for a model without a tokenizer: `1 2 3`, `1,2,3` or `[1, 2, 3]`."""
+    words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
+    for word in words:
+        if not word.removeprefix("-").isdecimal() or len(word) > 18:
+            raise InputError(f"this model has no tokenizer, so it takes token ids such as '1 2 3', not {word!r:.40}")
+    return [int(word) for word in words]
