@@ -55,7 +55,8 @@ def export(
 def build(
     bundle: BundlePath,
     arch: Annotated[
-        list[str] | None, typer.Option(help="TensorRT-RTX only: a target such as sm89. Repeat it for several.")
+        list[str] | None,
+        typer.Option(help="TensorRT-RTX only: a target such as sm89. Repeat it for several."),
     ] = None,
     plugin: Annotated[bool, typer.Option("--plugin", help="Use the fused convolution plugin.")] = False,
     workspace_mib: Annotated[int | None, typer.Option(min=1, max=2**24, help="The workspace limit.")] = None,
@@ -84,7 +85,9 @@ def build(
     for note in built.notes:
         say(note)
     for path in built.paths:
-        print(f"{'Up to date, reused' if built.reused else 'Built'}: {path} ({path.stat().st_size / 1e6:.1f} MB)")
+        print(
+            f"{'Up to date, reused' if built.reused else 'Built'}: {path} ({path.stat().st_size / 1e6:.1f} MB)"
+        )
 
 
 @app.command()

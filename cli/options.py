@@ -23,7 +23,9 @@ Tolerances = Annotated[
     list[str] | None,
     typer.Option("--tolerance", metavar="NAME=VALUE", help="Override a tolerance, such as kl=0.05."),
 ]
-ReportFile = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also write the result as one page.")]
+ReportFile = Annotated[
+    Path | None, typer.Option(metavar="FILE.html", help="Also write the result as one page.")
+]
 
 
 def parse_tolerances(given: list[str] | None) -> dict[str, float]:

@@ -7,7 +7,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mdha.cli.options import Backend, BackendName, BundlePath, Device, Json, ReportFile, Threads, Tolerances, app, parse_tolerances
+from mdha.cli.options import (
+    Backend,
+    BackendName,
+    BundlePath,
+    Device,
+    Json,
+    ReportFile,
+    Threads,
+    Tolerances,
+    app,
+    parse_tolerances,
+)
 from mdha.cli.parity import showing_parity
 from mdha.cli.terminal import print_table, progress_bar, say
 from mdha.errors import InputError
@@ -48,13 +59,17 @@ def verify(
 @app.command()
 def generate(
     bundle: BundlePath,
-    prompt: Annotated[str, typer.Option(help="Text, or ids such as '1 2 3' for a model without a tokenizer.")],
+    prompt: Annotated[
+        str, typer.Option(help="Text, or ids such as '1 2 3' for a model without a tokenizer.")
+    ],
     max_tokens: int = 64,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_k: int | None = None,
     top_p: float = 1.0,
     seed: int | None = None,
-    stop: Annotated[list[str] | None, typer.Option(help="End before this text. Repeat it for several.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(help="End before this text. Repeat it for several.")
+    ] = None,
     backend: Backend = "auto",
     threads: Threads = None,
     device: Device = 0,
@@ -66,7 +81,9 @@ def generate(
     with load(bundle, backend, threads=threads, device=device) as model:
         model._decoding()
         given = prompt if model._tokenizer else parse_ids(prompt)
-        pieces = model.stream(given, max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop)
+        pieces = model.stream(
+            given, max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop
+        )
         _say_backend(model, backend)
         for index, piece in enumerate(pieces):
             sys.stdout.write(piece if model._tokenizer else " " * bool(index) + str(piece))
@@ -78,7 +95,9 @@ def generate(
 def run(
     bundle: BundlePath,
     file: Annotated[Path, typer.Argument(metavar="INPUT", help="An image, or named arrays in an .npz file.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz.")
+    ] = None,
     as_json: Json = False,
     backend: Backend = "auto",
     threads: Threads = None,
@@ -131,9 +150,41 @@ def bench(
         print(json.dumps(found, indent=1))
         return
     for name, figures in found["backends"].items():
-        print(f"{name}: " + ", ".join(f"{key.replace('_', ' ')} {value:,.5g}" for key, value in figures.items()))
+        print(
+            f"{name}: " + ", ".join(f"{key.replace('_', ' ')} {value:,.5g}" for key, value in figures.items())
+        )
     for name, reason in found["unavailable"].items():
         say(f"{name}: not timed ({reason})")
+
+
+@app.command()
+def serve(
+    bundles: Annotated[
+        list[Path], typer.Argument(metavar="BUNDLE...", help="Each is named after its folder.")
+    ],
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    backend: Backend = "auto",
+    max_body_mib: Annotated[float, typer.Option(help="The largest request body.")] = 8,
+    max_queue: Annotated[int, typer.Option(help="Requests that may wait, per model.")] = 128,
+    request_timeout: Annotated[float, typer.Option(help="Seconds that one request may take.")] = 300,
+    state_mib: Annotated[
+        float | None, typer.Option(help="State memory per model. [default: --max-batch sequences]")
+    ] = None,
+    prefix_cache_mib: Annotated[
+        int | None, typer.Option(help="Per model; 0 turns it off. [default: 8 sequences, up to 1024]")
+    ] = None,
+    threads: Threads = None,
+    device: Device = 0,
+) -> None:
+    """Serve bundles over the OpenAI API and the Open Inference Protocol. MDHA_API_KEY sets a key."""
+    from mdha.runtime.server import app as server
+    from mdha.runtime.server.settings import settings_from
+
+    options = {"bundles": bundles, "backend": backend, "threads": threads, "device": device}
+    limits = {"max_body_mib": max_body_mib, "max_queue": max_queue, "request_timeout": request_timeout}
+    memory = {"state_mib": state_mib, "prefix_cache_mib": prefix_cache_mib}
+    server.serve(settings_from({**options, **limits, **memory}), host, port)
 
 
 def _say_backend(model: "Model", asked: str) -> None:

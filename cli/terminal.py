@@ -1,6 +1,5 @@
 """Progress on stderr, and tables on stdout."""
 
-import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -41,13 +40,6 @@ def progress_bar() -> Iterator[Progress]:
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
-
-
-def show_log() -> None:
-    """Sends the runtime's notes, such as which back end it chose, to stderr."""
-    logger = logging.getLogger("mdha")
-    logger.handlers = [logging.StreamHandler()]
-    logger.setLevel(logging.INFO)
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:

@@ -15,7 +15,9 @@ from mdha.runtime.graph.editing import attributes_of, inputs_of, nodes_of
 def write_graph(model: ir.Model, path: Path) -> None:
     NameFixPass()(model)
     expand(model)
-    if foreign := sorted({f"{node.domain}::{node.op_type}" for node in model.graph.all_nodes() if node.domain}):
+    if foreign := sorted(
+        {f"{node.domain}::{node.op_type}" for node in model.graph.all_nodes() if node.domain}
+    ):
         raise InputError(f"the model uses operators outside standard ONNX: {', '.join(foreign)}")
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=1024, alignment=4096)
@@ -32,4 +34,8 @@ def describe_convolutions(models: list[ir.Model]) -> str:
         if shape is not None and shape[1] == 1 and shape[0] == groups:
             found[f"{groups} channels and kernel {'x'.join(map(str, shape[2:]))}"] += 1
     details = ", ".join(f"{count} with {kind}" for kind, count in found.items())
-    return f"{found.total()} depthwise convolutions, as grouped Conv: {details}" if found else "no depthwise convolutions found"
+    return (
+        f"{found.total()} depthwise convolutions, as grouped Conv: {details}"
+        if found
+        else "no depthwise convolutions found"
+    )

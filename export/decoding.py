@@ -31,7 +31,12 @@ _SCHEDULES = {
     "one token": [[1]],
     "prefill": [[37]],
     "decode": [[2] + [1] * 48],
-    "ragged batch": [[1, 5, 1, 1, 0, 1, 1], [2, 1, 1, 0, 4, 1, 0], [9, 0, 1, 1, 2, 1, 1], [0, 3, 1, 0, 1, 1, 1]],
+    "ragged batch": [
+        [1, 5, 1, 1, 0, 1, 1],
+        [2, 1, 1, 0, 4, 1, 0],
+        [9, 0, 1, 1, 2, 1, 1],
+        [0, 3, 1, 0, 1, 1, 1],
+    ],
 }
 
 
@@ -49,13 +54,20 @@ class DecodingSubject(Subject):
     """`original`, if given, is the user's own module: the logits are then held to it."""
 
     def __init__(
-        self, model: LanguageModel, original: Callable[..., Any] | None, max_length: int | None, max_batch: int
+        self,
+        model: LanguageModel,
+        original: Callable[..., Any] | None,
+        max_length: int | None,
+        max_batch: int,
     ) -> None:
         self._model, self._original, config = model, original, model.config
         self._length = length_limit(max_length, config.max_length)
         self._chunk = min(self._length, MAX_CHUNK)
         self._paired = isinstance(model, EncoderDecoder)
-        self.kind, self.config = "encoder_decoder" if self._paired else "decoder", config.model_dump(mode="json")
+        self.kind, self.config = (
+            "encoder_decoder" if self._paired else "decoder",
+            config.model_dump(mode="json"),
+        )
         self.limits = Limits(max_length=self._length, max_batch=max_batch, max_chunk=self._chunk)
         self.notes = []
         self._targets = Vocabulary(config.vocab_size, self._length, model.tokenizer)
@@ -156,7 +168,9 @@ class DecodingSubject(Subject):
         logits = getattr(result, "logits", result[0] if isinstance(result, tuple | list) else result)
         if not isinstance(logits, Tensor) or logits.shape != shape:
             got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise InputError(f"the reference must return logits {list(shape)}, not {got}; wrap it in a function")
+            raise InputError(
+                f"the reference must return logits {list(shape)}, not {got}; wrap it in a function"
+            )
         return logits.float().cpu()
 
 
@@ -164,6 +178,8 @@ def _row(tokens: list[int], chunks: list[int], source: list[int] | None, score_a
     length = len(tokens) - 1
     ends = np.cumsum(chunks)
     # In a long row, the tokens on both sides of each cut, where state is handed over.
-    edges = sorted({int(p) for end in ends for p in (end - 2, end - 1, end, end + 1) if 0 <= p < length} | {0})
+    edges = sorted(
+        {int(p) for end in ends for p in (end - 2, end - 1, end, end + 1) if 0 <= p < length} | {0}
+    )
     traced = list(range(length)) if length <= 64 else edges
     return Row(tokens, chunks, list(range(length)) if score_all else edges, traced, source)

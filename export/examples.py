@@ -33,7 +33,9 @@ def named_outputs(result: Any, name: str = "output") -> dict[str, Tensor]:
     if isinstance(result, Mapping):
         parts = {key if name == "output" else f"{name}_{key}": value for key, value in result.items()}
     elif isinstance(result, tuple | list):
-        parts = dict(zip(getattr(result, "_fields", [f"{name}_{i}" for i in range(len(result))]), result, strict=True))
+        parts = dict(
+            zip(getattr(result, "_fields", [f"{name}_{i}" for i in range(len(result))]), result, strict=True)
+        )
     else:
         return {}
     return {key: x for part, value in parts.items() for key, x in named_outputs(value, str(part)).items()}
@@ -41,23 +43,31 @@ def named_outputs(result: Any, name: str = "output") -> dict[str, Tensor]:
 
 class Examples:
     def __init__(self, module: nn.Module, example: Mapping[str, Tensor], axes: DynamicAxes | None) -> None:
-        if not isinstance(example, Mapping) or not example or not all(isinstance(x, Tensor) for x in example.values()):
+        if (
+            not isinstance(example, Mapping)
+            or not example
+            or not all(isinstance(x, Tensor) for x in example.values())
+        ):
             raise InputError("example_inputs must be a dict of tensors by argument name")
         self._module = module
-        self.example = {k: (x.float() if x.is_floating_point() else x).detach().cpu() for k, x in example.items()}
+        self.example = {
+            k: (x.float() if x.is_floating_point() else x).detach().cpu() for k, x in example.items()
+        }
         try:
             self.outputs = self.call(self.example)
         except InputError:
             raise
         except Exception as error:  # the user's code can raise anything
-            raise InputError(f"the module fails on its example inputs: {type(error).__name__}: {brief(error)}") from error
+            raise InputError(
+                f"the module fails on its example inputs: {type(error).__name__}: {brief(error)}"
+            ) from error
         if not self.outputs:
             raise InputError("the module must return a tensor, or a tuple or dict of tensors")
         for name, dynamic in (axes or {}).items():
             if name not in example or not all(0 <= axis < example[name].dim() for axis in dynamic):
                 raise InputError(f"dynamic_axes[{name!r}] does not fit the example inputs")
         self._take(self._guess_axes(0, 1) if axes is None else axes)
-        if axes is None and "length" in self.sizes and self._mixes("batch") and not self._mixes("length"):
+        if axes is None and "length" in self.sizes and self.mixes("batch") and not self.mixes("length"):
             self._take(self._guess_axes(1, 0))
 
     def _take(self, axes: DynamicAxes) -> None:
@@ -69,7 +79,9 @@ class Examples:
             )
             for name, x in self.example.items()
         ]
-        self.sizes = {a: self.example[name].shape[i] for name, found in axes.items() for i, a in found.items()}
+        self.sizes = {
+            a: self.example[name].shape[i] for name, found in axes.items() for i, a in found.items()
+        }
 
     def _guess_axes(self, batch_axis: int, length_axis: int) -> DynamicAxes:
         """Sequences are ids of rank 2 or floats of rank 3. Other inputs follow where their sizes match."""
@@ -81,7 +93,10 @@ class Examples:
         first = next((x for x in tensors if is_sequence(x) and not _is_mask(x)), next(iter(tensors)))
         if not first.dim():
             return {}
-        batch, lengths = first.shape[batch_axis], {first.shape[length_axis]: "length"} if is_sequence(first) else {}
+        batch, lengths = (
+            first.shape[batch_axis],
+            {first.shape[length_axis]: "length"} if is_sequence(first) else {},
+        )
         axes: dict[str, dict[int, str]] = {}
         for name, x in self.example.items():
             if x is first or (is_sequence(x) and not _is_mask(x) and x.shape[batch_axis] == batch):
@@ -96,15 +111,18 @@ class Examples:
                     found[0] = "batch"
         return axes
 
-    def _mixes(self, axis: str) -> bool:
+    def mixes(self, axis: str) -> bool:
         """Whether changing the first input's slice 0 along `axis` changes the other slices of the output."""
-        spec = next(spec for spec in self.specs if "batch" in spec.shape and "length" in spec.shape)
+        having = [spec for spec in self.specs if axis in spec.shape]
+        spec = next((spec for spec in having if not _is_mask(self.example[spec.name])), having[0])
         sizes, at = self.sizes | {axis: max(3, self.sizes[axis])}, spec.shape.index(axis)
         inputs = self.resized(sizes, 0)
         changed = inputs[spec.name].clone()
         changed.select(at, 0).copy_(self.resized(sizes, 1)[spec.name].select(at, 0))
         try:
-            before, after = (next(iter(self.call(x).values())) for x in (inputs, inputs | {spec.name: changed}))
+            before, after = (
+                next(iter(self.call(x).values())) for x in (inputs, inputs | {spec.name: changed})
+            )
         except Exception:  # `limits` reports a module that takes no other shape
             return False
         if before.dim() <= at or before.shape[at] != sizes[axis]:
@@ -114,7 +132,9 @@ class Examples:
 
     def call(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         with torch.no_grad():
-            outputs = named_outputs(fresh_copy(self._module)(**{name: x.clone() for name, x in inputs.items()}))
+            outputs = named_outputs(
+                fresh_copy(self._module)(**{name: x.clone() for name, x in inputs.items()})
+            )
         return {f"{name}_out" if name in inputs else name: x for name, x in outputs.items()}
 
     def resized(self, sizes: Mapping[str, int], seed: int) -> dict[str, Tensor]:
@@ -157,7 +177,11 @@ class Examples:
                     f"the module's code bakes in a {axis} of {size}: it fails at {size + 1} ({brief(errors[0])}); "
                     "remove the constant, or name only the axes that may vary in dynamic_axes"
                 )
-            most = size - 1 + bisect_left(range(size, cap), True, key=fails) if size < cap and fails(cap) else cap
+            most = (
+                size - 1 + bisect_left(range(size, cap), True, key=fails)
+                if size < cap and fails(cap)
+                else cap
+            )
             least = 1 + bisect_left(range(1, size), True, key=lambda n: not fails(n)) if fails(1) else 1
             ranges[axis] = (min(least, most), most)
         return ranges

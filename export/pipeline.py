@@ -114,4 +114,9 @@ def _summary(report: Report) -> dict[str, Any]:
     for found in (found for found in report.measurements if found.reference == "source"):
         values = worst.setdefault(found.backend, {})
         values[found.metric] = max(found.value, values.get(found.metric, found.value))
-    return {"passed": report.passed, "backends": report.backends, "worst": worst, "tolerances": report.tolerances}
+    return {
+        "passed": report.passed,
+        "backends": report.backends,
+        "worst": worst,
+        "tolerances": report.tolerances,
+    }

@@ -49,7 +49,9 @@ def _array_cases(arrays: dict[str, np.ndarray], manifest: Manifest) -> list[Case
     rows = max((arrays[name].shape[axis] for name, axis in batched.items()), default=1)
     cases = []
     for start in range(0, max(rows, 1), size):
-        parts = {name: np.split(arrays[name], [start, start + size], axis)[1] for name, axis in batched.items()}
+        parts = {
+            name: np.split(arrays[name], [start, start + size], axis)[1] for name, axis in batched.items()
+        }
         cases.append(Case(f"input {len(cases) + 1}", inputs=checked(manifest, arrays | parts)))
     return cases
 
@@ -105,7 +107,11 @@ class EncoderSubject(_OurSubject):
         ]
         example = [torch.zeros(6, 7, dtype=torch.int64), torch.zeros(6, 7, dtype=torch.bool)]
         model = trace(_Staged(self._model), example, inputs, [self._output])
-        return {"model": _traced(model, inputs, {"batch": (1, self.limits.max_batch), "length": (1, self._length)})}
+        return {
+            "model": _traced(
+                model, inputs, {"batch": (1, self.limits.max_batch), "length": (1, self._length)}
+            )
+        }
 
     def cases(self) -> list[Case]:
         corpus = Corpus(self._vocabulary, "gate")
@@ -116,11 +122,16 @@ class EncoderSubject(_OurSubject):
             "full batch": [4 + row % 9 for row in range(min(self.limits.max_batch, 64))],
             "maximum length": [self._length],
         }
-        return [self._case(name, [corpus.take(min(n, self._length)) for n in rows]) for name, rows in lengths.items()]
+        return [
+            self._case(name, [corpus.take(min(n, self._length)) for n in rows])
+            for name, rows in lengths.items()
+        ]
 
     def calibration(self) -> list[Case]:
         corpus = Corpus(self._vocabulary, "calibration")
-        return [self._case("", [corpus.take(min(self._length, n)) for n in (128, 128, 64, 16)]) for _ in range(12)]
+        return [
+            self._case("", [corpus.take(min(self._length, n)) for n in (128, 128, 64, 16)]) for _ in range(12)
+        ]
 
     def cases_from(self, path: Path, manifest: Manifest) -> list[Case]:
         if path.suffix.lower() == ".npz":
@@ -154,7 +165,11 @@ class VisionSubject(_OurSubject):
     def cases(self) -> list[Case]:
         side = self._shape[1]
         occlude = GridMask(r=0.6, d=(max(2, side * 3 // 7), max(2, side)), seed=0)
-        images = {"one image": self._images(1, 0), "batch": self._images(4, 1), "occluded": occlude(self._images(5, 2))}
+        images = {
+            "one image": self._images(1, 0),
+            "batch": self._images(4, 1),
+            "occluded": occlude(self._images(5, 2)),
+        }
         return [Case(name, inputs={"pixels": pixels.numpy()}) for name, pixels in images.items()]
 
     def calibration(self) -> list[Case]:
@@ -198,9 +213,11 @@ class ModuleSubject(Subject):
         self._axes = self._examples.limits(max_batch, max_length or DEFAULT_MAX_LENGTH)
         longest = max((most for axis, (_, most) in self._axes.items() if axis != "batch"), default=None)
         self.limits = Limits(
-            max_length=longest and length_limit(max_length, longest), max_batch=self._axes.get("batch", (1, 1))[1]
+            max_length=longest and length_limit(max_length, longest),
+            max_batch=self._axes.get("batch", (1, 1))[1],
         )
-        self.config: dict[str, Any] = {"class": type(module).__name__}
+        independent = "batch" in self._axes and not self._examples.mixes("batch")
+        self.config: dict[str, Any] = {"class": type(module).__name__, "independent_rows": independent}
         ranges = ", ".join(f"{axis} {least} to {most}" for axis, (least, most) in self._axes.items())
         self.notes = [f"dynamic axes: {ranges or 'none'}"]
 
@@ -223,11 +240,15 @@ class ModuleSubject(Subject):
             "longer": {axis: 4 if axis == "batch" else 2 * size + 3 for axis, size in given.items()},
             "smallest": dict.fromkeys(given, 1),
             "full batch": {axis: 64 if axis == "batch" else 3 for axis in given},
-            "maximum length": {axis: 1 if axis == "batch" else most for axis, (_, most) in self._axes.items()},
+            "maximum length": {
+                axis: 1 if axis == "batch" else most for axis, (_, most) in self._axes.items()
+            },
         }
         cases = [self._case(name, sizes, seed) for seed, (name, sizes) in enumerate(shapes.items(), 2)]
         if all(self._within(axis, size) == size for axis, size in given.items()):
-            cases.insert(0, Case("example", inputs={name: x.numpy() for name, x in self._examples.example.items()}))
+            cases.insert(
+                0, Case("example", inputs={name: x.numpy() for name, x in self._examples.example.items()})
+            )
         return cases
 
     def calibration(self) -> list[Case]:

@@ -22,7 +22,9 @@ from mdha.runtime.manifest import TensorSpec
 OPSET, IR_VERSION = 24, 11  # TensorRT 11 documents opsets up to 24.
 
 
-def block(kind: str, inputs: Sequence[Tensor | None], like: Sequence[Any], **attributes: Any) -> Sequence[Tensor]:
+def block(
+    kind: str, inputs: Sequence[Tensor | None], like: Sequence[Any], **attributes: Any
+) -> Sequence[Tensor]:
     """Traces as one node of the `mdha` domain. `like` has a tensor or a (dtype, shape) for each output."""
     outputs = [(x.dtype, x.shape) if isinstance(x, Tensor) else x for x in like]
     return torch.onnx.ops.symbolic_multi_out(
@@ -65,7 +67,9 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def trace(module: nn.Module, inputs: Sequence[Tensor], specs: Sequence[TensorSpec], outputs: list[str]) -> ir.Model:
+def trace(
+    module: nn.Module, inputs: Sequence[Tensor], specs: Sequence[TensorSpec], outputs: list[str]
+) -> ir.Model:
     """`module.forward` takes the inputs as one list. The named axes of `specs` are dynamic."""
     dynamic = [
         {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
@@ -84,8 +88,12 @@ def trace(module: nn.Module, inputs: Sequence[Tensor], specs: Sequence[TensorSpe
     except MdhaError:
         raise
     except Exception as error:  # tracing runs the user's code
-        cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__ else error
-        raise InputError(f"torch.export cannot trace this model: {type(cause).__name__}: {brief(cause)}") from error
+        cause = (
+            error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__ else error
+        )
+        raise InputError(
+            f"torch.export cannot trace this model: {type(cause).__name__}: {brief(cause)}"
+        ) from error
     assert converted is not None
     model = converted.model
     _name_axes(model, specs)

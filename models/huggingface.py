@@ -85,7 +85,9 @@ def _per_layer(prefix: str, names: dict[str, str]) -> dict[str, str]:
 
 def _eos_ids(fields: Fields, folder: Path) -> list[int]:
     ids = _optional_json(folder / "generation_config.json").get("eos_token_id", fields.get("eos_token_id"))
-    return [i for i in (ids if isinstance(ids, list) else [ids]) if i is not None and i < fields["vocab_size"]]
+    return [
+        i for i in (ids if isinstance(ids, list) else [ids]) if i is not None and i < fields["vocab_size"]
+    ]
 
 
 def _gpt2(fields: Fields, tensors: Tensors, folder: Path) -> Imported:

@@ -40,7 +40,9 @@ def compile_kernel(variant: Variant, target: str) -> bytes:
 
         program = _checked(nvrtc.nvrtcCreateProgram(SOURCE.read_bytes(), SOURCE.name.encode(), 0, [], []))
     except (ImportError, RuntimeError) as error:
-        raise BackendError(f"the plugin needs NVRTC: pip install nvidia-cuda-nvrtc ({brief(error)})") from None
+        raise BackendError(
+            f"the plugin needs NVRTC: pip install nvidia-cuda-nvrtc ({brief(error)})"
+        ) from None
 
     def fetch(what: str) -> bytes:
         data = b" " * _checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program))
@@ -48,7 +50,9 @@ def compile_kernel(variant: Variant, target: str) -> bytes:
         return data
 
     try:
-        options = [option.encode() for option in (f"--gpu-architecture={target}", "-std=c++17", *variant.defines)]
+        options = [
+            option.encode() for option in (f"--gpu-architecture={target}", "-std=c++17", *variant.defines)
+        ]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = fetch("ProgramLog").rstrip(b"\0").decode()
             raise BackendError(f"the plugin's kernel does not compile for {target}: {' '.join(log.split())}")

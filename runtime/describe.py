@@ -44,14 +44,24 @@ def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:
         "notes": manifest.notes,
         "engines": [
             record.model_dump(include={"name", "flavour", "version", "targets", "rewrites", "notes"})
-            | {"up_to_date": record.graph_hash == bundle.graph_hash, "status": _status(record.sha256, checked)}
+            | {
+                "up_to_date": record.graph_hash == bundle.graph_hash,
+                "status": _status(record.sha256, checked),
+            }
             for record in read_records(bundle)
         ],
         "verified": [
-            {"backend": name, "where": f"{how} on the exporting machine's CPU", "worst": manifest.parity["worst"][name]}
+            {
+                "backend": name,
+                "where": f"{how} on the exporting machine's CPU",
+                "worst": manifest.parity["worst"][name],
+            }
             for name, how in manifest.parity["backends"].items()
         ]
-        + [{"backend": x["backend"], "where": f"run here on {x['gpu']}", "verdict": x["verdict"]} for x in checked],
+        + [
+            {"backend": x["backend"], "where": f"run here on {x['gpu']}", "verdict": x["verdict"]}
+            for x in checked
+        ],
         "tools": manifest.tools,
     }
 

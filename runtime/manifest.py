@@ -1,5 +1,6 @@
 """The schema of `manifest.json`. docs/bundle.md describes it."""
 
+import math
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -73,6 +74,11 @@ class Manifest(Record):
     @property
     def classifies(self) -> bool:
         return self.kind == "vision" or self.config.get("output") == "scores"
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence."""
+        return sum(math.prod(spec.shape) * (4 if spec.dtype == "float32" else 2) for spec in self.state)
 
     @property
     def vocab_size(self) -> int:

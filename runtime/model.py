@@ -18,7 +18,7 @@ from mdha.runtime.backends.base import Backend
 from mdha.runtime.bundle import Bundle, open_bundle
 from mdha.runtime.pool import Pool, Slot
 from mdha.runtime.request import FinishReason, Request, Update
-from mdha.runtime.sampling import Sampling
+from mdha.runtime.sampling import Sampling, stop_strings
 from mdha.runtime.scheduler import Scheduler
 from mdha.runtime.text import TextStream, Vocabulary, open_tokenizer
 
@@ -116,7 +116,9 @@ class Model(_Closing):
         config, length = self._manifest.config, self._manifest.limits.max_length or 0
         self._tokenizer = open_tokenizer(bundle.file("tokenizer.json"))
         self._vocabulary = Vocabulary(config.get("vocab_size", 0), length, self._tokenizer)
-        self._sources = Vocabulary(config.get("source_vocab_size") or self._vocabulary.size, length, self._tokenizer)
+        self._sources = Vocabulary(
+            config.get("source_vocab_size") or self._vocabulary.size, length, self._tokenizer
+        )
         if self._manifest.generates:
             try:
                 self._scheduler = Scheduler(Pool(backend, state_bytes), prefix_cache_bytes)
@@ -171,7 +173,13 @@ class Model(_Closing):
         It ends with "stop" at an end-of-text token or before a `stop` string, and with "length" after
         `max_tokens` or at the bundle's length limit.
         """
-        options: Any = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
+        options: Any = {
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "seed": seed,
+            "stop": stop,
+        }
         return self.generate_batch([prompt], max_tokens, **options)[0]
 
     def generate_batch(
@@ -188,7 +196,7 @@ class Model(_Closing):
         """What `generate` gives for each prompt, decoded together."""
         if isinstance(prompts, str):
             raise InputError("generate_batch takes a list of prompts; for one prompt use generate")
-        settings = Sampling(max_tokens, temperature, top_k, top_p, seed, _strings(stop))
+        settings = Sampling(max_tokens, temperature, top_k, top_p, seed, stop_strings(stop))
         requests = [self._request(prompt, settings) for prompt in prompts]
         updates: dict[Request, list[Update]] = {request: [] for request in requests}
         for request, update in self._follow(requests):
@@ -214,7 +222,9 @@ class Model(_Closing):
         stop: Stop = None,
     ) -> Iterator[Any]:
         """Yields `generate`'s text as it is decoded, in whole characters. Without a tokenizer it yields ids."""
-        request = self._request(prompt, Sampling(max_tokens, temperature, top_k, top_p, seed, _strings(stop)))
+        request = self._request(
+            prompt, Sampling(max_tokens, temperature, top_k, top_p, seed, stop_strings(stop))
+        )
         if self._tokenizer is None:
             return (update.token for _, update in self._follow([request]) if update.token is not None)
         return (update.text for _, update in self._follow([request]) if update.text)
@@ -222,7 +232,9 @@ class Model(_Closing):
     def run(self, /, **arrays: Any) -> dict[str, np.ndarray]:
         """Runs a stateless model on named arrays."""
         if self._manifest.generates:
-            raise InputError("this bundle decodes with state; use generate, logits or sequence instead of run")
+            raise InputError(
+                "this bundle decodes with state; use generate, logits or sequence instead of run"
+            )
         inputs = checked(self._manifest, arrays)
         with self._lock:
             if not self._close.alive:
@@ -242,7 +254,9 @@ class Model(_Closing):
         else:
             ids = context = self._vocabulary.ids(prompt, add_special_tokens)
         if len(ids) == limit and settings.max_tokens:
-            raise InputError(f"the prompt fills this bundle's limit of {limit} tokens; shorten it to generate")
+            raise InputError(
+                f"the prompt fills this bundle's limit of {limit} tokens; shorten it to generate"
+            )
         if settings.stop and self._tokenizer is None:
             raise InputError("this bundle has no tokenizer, so stop strings cannot be matched")
         text = TextStream(self._tokenizer, context, settings.stop) if self._tokenizer else None
@@ -269,10 +283,6 @@ class Model(_Closing):
         finally:
             for request in requests:
                 scheduler.cancel(request)
-
-
-def _strings(stop: Stop) -> tuple[str, ...]:
-    return tuple(stop) if isinstance(stop, list | tuple | set) else () if stop is None else (stop,)  # type: ignore[return-value]
 
 
 def _close(lock: "threading.RLock", scheduler: Scheduler | None, backend: Backend) -> None:

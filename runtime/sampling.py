@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +43,14 @@ class Sampling:
         if len(self.stop) > MAX_STOP_STRINGS or not all(
             isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop
         ):
-            raise InputError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
+            raise InputError(
+                f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters"
+            )
+
+
+def stop_strings(stop: Any) -> tuple[str, ...]:
+    """None, one string or several, as `Sampling` takes and checks them."""
+    return () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
 
 
 class Sampler:
@@ -51,12 +59,16 @@ class Sampler:
     def __init__(self, settings: Sampling) -> None:
         self._settings = settings
         if settings.temperature:
-            self._random = np.random.default_rng(None if settings.seed is None else int(settings.seed) % 2**64)
+            self._random = np.random.default_rng(
+                None if settings.seed is None else int(settings.seed) % 2**64
+            )
 
     def __call__(self, logits: np.ndarray) -> int:
         best = int(logits.argmax())  # argmax returns the first NaN, if there is one
         if not math.isfinite(logits[best]):
-            raise NonFiniteError("the model's logits are not finite; run `mdha verify`, or use a wider precision")
+            raise NonFiniteError(
+                "the model's logits are not finite; run `mdha verify`, or use a wider precision"
+            )
         settings = self._settings
         if settings.temperature == 0:
             return best

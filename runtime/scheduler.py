@@ -34,10 +34,7 @@ class Scheduler:
         self.running: list[_Running] = []
 
     def submit(self, request: Request) -> None:
-        if request.room:
-            self.waiting.append(request)
-        else:
-            request.tell(Update(finish_reason="length"))
+        self.waiting.append(request)
 
     def cancel(self, request: Request) -> None:
         """Takes effect at the next tick, or at `collect`."""
@@ -70,13 +67,20 @@ class Scheduler:
             if any(run.request.done for run in self.running):
                 self.collect()
 
+    def fail(self, error: Exception) -> None:
+        """Ends every request with `error`."""
+        with self.pool.lock:
+            while self.waiting:
+                self.waiting.popleft().tell(Update(error=error))
+            while self.running:
+                run = self.running.pop()
+                self.pool.release(run.slot)
+                if not run.request.done:
+                    run.request.tell(Update(error=error))
+
     def close(self) -> None:
         with self.pool.lock:
-            for request in [*self.waiting, *(run.request for run in self.running)]:
-                if not request.done:
-                    request.tell(Update(error=InputError("the model is closed; load it again")))
-            self.waiting.clear()
-            self.running.clear()
+            self.fail(InputError("the model is closed; load it again"))
             if self.cache is not None:
                 self.cache.clear()
 
@@ -84,6 +88,9 @@ class Scheduler:
         # With nothing running no slot will come free, so `acquire` is left to say that all are taken.
         while self.waiting and (self.pool.in_use < self.pool.max_slots or not self.running):
             request = self.waiting.popleft()
+            if not request.room:
+                request.tell(Update(finish_reason="length"))
+                continue
             try:
                 run = _Running(request, self.pool.acquire(request.source), list(request.prompt))
                 self.running.append(run)

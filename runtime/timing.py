@@ -53,7 +53,10 @@ def _decoding(model: Model, context: int, tokens: int) -> Callable[[], dict[str,
             for token in ids[context:]:
                 sequence.feed([token])
             end = time.perf_counter()
-        rates = {"prefill_tokens_per_s": context / (middle - start), "decode_tokens_per_s": tokens / (end - middle)}
+        rates = {
+            "prefill_tokens_per_s": context / (middle - start),
+            "decode_tokens_per_s": tokens / (end - middle),
+        }
         return {"context": context} | rates
 
     return one_round

@@ -38,7 +38,7 @@ class CudaBackend(OnnxBackend):
         fuse_integer_products(model, quantise_activations=False)
         tidy(model)
 
-    def _session(self, model: ir.Model, options: Any) -> Any:
+    def _session(self, graph: str, model: ir.Model, options: Any) -> Any:
         """A provider that fails to load is only logged, so the session is asked what it really uses."""
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         # Chunk lengths vary, and by default cuDNN would time every algorithm for each new one.

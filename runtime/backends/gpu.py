@@ -37,7 +37,11 @@ def list_gpus() -> tuple[str, list[dict[str, Any]]]:
     driver = _checked(cuda.cudaDriverGetVersion)
     found = [_checked(cuda.cudaGetDeviceProperties, index) for index in range(count)]
     return f"{driver // 1000}.{driver % 1000 // 10}", [
-        {"name": gpu.name.rstrip(b"\0").decode(), "arch": f"sm{gpu.major}{gpu.minor}", "bytes": gpu.totalGlobalMem}
+        {
+            "name": gpu.name.rstrip(b"\0").decode(),
+            "arch": f"sm{gpu.major}{gpu.minor}",
+            "bytes": gpu.totalGlobalMem,
+        }
         for gpu in found
     ]
 
@@ -125,7 +129,14 @@ class Gpu:
 
     def transfer(self, target: int, source: int, size: int) -> None:
         if size:
-            self.call("cudaMemcpyAsync", target, source, size, self.cuda.cudaMemcpyKind.cudaMemcpyDefault, self.stream)
+            self.call(
+                "cudaMemcpyAsync",
+                target,
+                source,
+                size,
+                self.cuda.cudaMemcpyKind.cudaMemcpyDefault,
+                self.stream,
+            )
 
     def copy(self, target: View, source: View) -> None:
         """One 2D copy for each index of the shorter axis."""
@@ -134,7 +145,9 @@ class Gpu:
         loop, rows = (0, 1) if source.shape[0] <= source.shape[1] else (1, 0)
         kind = self.cuda.cudaMemcpyKind.cudaMemcpyDefault
         for index in range(source.shape[loop]):
-            to, start = (view.buffer.address + view.offset + index * view.strides[loop] for view in (target, source))
+            to, start = (
+                view.buffer.address + view.offset + index * view.strides[loop] for view in (target, source)
+            )
             pitched = (to, target.strides[rows], start, source.strides[rows])
             self.call("cudaMemcpy2DAsync", *pitched, source.shape[2], source.shape[rows], kind, self.stream)
 

@@ -35,12 +35,12 @@ class OnnxBackend(Backend):
             found = [values[x] for x in probes if x in values and not values[x].is_graph_output()]
             model.graph.outputs.extend(found)
             self._outputs[name] = [out.name for out in spec.outputs] + [value.name or "" for value in found]
-            self._sessions[name] = self._session(model, session_options(model, bundle.path, threads))
+            self._sessions[name] = self._session(name, model, session_options(model, bundle.path, threads))
 
     def _lower(self, model: ir.Model) -> None:
         raise NotImplementedError
 
-    def _session(self, model: ir.Model, options: Any) -> Any:
+    def _session(self, graph: str, model: ir.Model, options: Any) -> Any:
         return open_session(model, options, ["CPUExecutionProvider"])
 
     def run(self, graph: str, arrays: Arrays, state: Bindings | None = None) -> dict[str, np.ndarray]:
@@ -55,7 +55,10 @@ class OnnxBackend(Backend):
     def _step(self, session: Any, names: list[str], arrays: Arrays, state: Bindings) -> dict[str, np.ndarray]:
         if state.cache is None:
             state.cache = session.io_binding()
-            for bind, tensors in ((state.cache.bind_input, state.inputs), (state.cache.bind_output, state.outputs)):
+            for bind, tensors in (
+                (state.cache.bind_input, state.inputs),
+                (state.cache.bind_output, state.outputs),
+            ):
                 for name, address, shape, dtype in tensors:
                     bind(name, *self._device, int(ir.DataType.from_numpy(dtype)), shape, address)
         binding = state.cache
@@ -123,7 +126,9 @@ def open_session(model: ir.Model, options: Any, providers: list[Any]) -> Any:
         if tensor.dtype in (ir.DataType.FLOAT, ir.DataType.UINT8):
             made[name] = tensor
             shape = ir.Shape(tensor.shape.numpy())
-            value.const_value = ir.ExternalTensor("memory", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name)
+            value.const_value = ir.ExternalTensor(
+                "memory", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
+            )
     try:
         serialised = ir.to_proto(model).SerializeToString()
     finally:

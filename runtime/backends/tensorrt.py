@@ -22,7 +22,11 @@ class TensorRTBackend(Backend):
         record, trt, gpu = _fitting_engine(bundle, device)
         self.manifest = bundle.manifest
         self._graphs = os.environ.get("MDHA_CUDA_GRAPHS", "1") != "0"
-        self.identity = gpu | {"engine": record.name, "tensorrt": trt.__version__, "plans": str(record.sha256)}
+        self.identity = gpu | {
+            "engine": record.name,
+            "tensorrt": trt.__version__,
+            "plans": str(record.sha256),
+        }
         self.identity["cuda_graphs"] = str(self._graphs)
         self._runners: dict[str, Runner] = {}
         self.memory = self._gpu = Gpu(device)
@@ -34,7 +38,9 @@ class TensorRTBackend(Backend):
                 for graph in bundle.manifest.graphs:
                     engine = self._runtime.deserialize_cuda_engine(_read_plan(bundle, record, graph))
                     if engine is None:
-                        raise BackendError(f"TensorRT refused the engine {record.name}; run `mdha build` again")
+                        raise BackendError(
+                            f"TensorRT refused the engine {record.name}; run `mdha build` again"
+                        )
                     self._runners[graph] = Runner(trt, engine, self._gpu, self.manifest, graph, self._graphs)
         except BaseException:
             self.close()

@@ -38,14 +38,19 @@ def fuse_convolutions(model: ir.Model) -> int:
 def fuse_attentions(model: ir.Model) -> int:
     """Split, RotaryEmbedding, TensorScatter, Slice and Attention -> GroupQueryAttention, in place."""
     lengths: dict[ir.Node, tuple[ir.Value, ir.Value]] = {}
-    sites = [(node, layout) for node in nodes_of(model, "CachedAttention", DOMAIN) if (layout := _layout(node))]
+    sites = [
+        (node, layout) for node in nodes_of(model, "CachedAttention", DOMAIN) if (layout := _layout(node))
+    ]
     for node, layout in sites:
         qkv, keys, values, positions, window, mask, *rotary = node.inputs
         op, settings = Builder(), attributes_of(node)
         if layout not in lengths:
             last = op("Add", positions, op("Sub", op("Shape", layout.inputs[0], start=1), [1]))
             total = op("Squeeze", op("Shape", window))
-            lengths[layout] = (op("Cast", last, to=ir.DataType.INT32), op("Cast", total, to=ir.DataType.INT32))
+            lengths[layout] = (
+                op("Cast", last, to=ir.DataType.INT32),
+                op("Cast", total, to=ir.DataType.INT32),
+            )
         # One more row, for a full sequence that idles in a batch.
         tables = [op("Pad", table, [0, 0, 1, 0]) for table in rotary[:2]] or [None, None]
         alibi = mask if len(layout.inputs) > 3 else None
@@ -79,8 +84,14 @@ def fuse_transposed_weights(model: ir.Model) -> int:
     count = 0
     for node in nodes_of(model, "MatMul"):
         transpose = made_by(node.inputs[1], "Transpose")
-        if transpose and inputs_of(transpose)[0].is_initializer() and attributes_of(transpose)["perm"] == (1, 0):
+        if (
+            transpose
+            and inputs_of(transpose)[0].is_initializer()
+            and attributes_of(transpose)["perm"] == (1, 0)
+        ):
             op = Builder()
-            op.replace(node, [op("com.microsoft::FusedMatMul", node.inputs[0], transpose.inputs[0], transB=1)])
+            op.replace(
+                node, [op("com.microsoft::FusedMatMul", node.inputs[0], transpose.inputs[0], transB=1)]
+            )
             count += 1
     return count

@@ -53,6 +53,18 @@ def take_over(old: Sequence[ir.Value], new: Sequence[ir.Value]) -> None:
     ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
 
 
+def append(node: ir.Node, op_type: str, *operands: ir.Value, **attributes: Any) -> None:
+    """Passes the node's first result through one more operator, whose result takes over its name."""
+    assert node.graph is not None
+    op, inner = Builder(), node.outputs[0]
+    result = op(op_type, None, *operands, **attributes)
+    op.name_nodes(f"{node.name}/then")
+    node.graph.insert_after(node, op.nodes)
+    take_over([inner], [result])
+    inner.name = f"{inner.name}/before_{op_type}"
+    op.nodes[0].replace_input_with(0, inner)
+
+
 def read_graph(path: Path) -> ir.Model:
     """The weights stay on disk until something reads them."""
     return ir.load(path)

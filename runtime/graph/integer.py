@@ -27,11 +27,14 @@ def fuse_integer_products(model: ir.Model, quantise_activations: bool) -> int:
         if dequantise is None or len(dequantise.inputs) != 2:
             continue
         (codes, scales), settings = inputs_of(dequantise), attributes_of(dequantise)
-        if codes.dtype not in _BITS or settings.get("axis") != (1 if transpose else 0):
+        blocked = bool(settings.get("block_size"))
+        if codes.dtype not in _BITS or settings.get("axis") != int(bool(transpose) == blocked):
             continue
-        bits, block = _BITS[codes.dtype], settings["block_size"]
+        bits, block = _BITS[codes.dtype], settings.get("block_size") or 32
         by_output = [array_of(value) if transpose else array_of(value).T for value in (codes, scales)]
         outputs, inputs = by_output[0].shape
+        if not blocked:
+            by_output[1] = by_output[1][:, None].repeat(-(-inputs // block), 1)
         packed = add_weight(model.graph, f"{codes.name}.packed", _pack(by_output[0], bits, block))
         factors = add_weight(model.graph, f"{scales.name}.packed", np.ascontiguousarray(by_output[1]))
 

@@ -24,7 +24,9 @@ _STAGES = {
 class Comparison:
     """One back end's results for some cases."""
 
-    def __init__(self, backend: Backend, cases: list[Case], results: list[Results], limits: Tolerances) -> None:
+    def __init__(
+        self, backend: Backend, cases: list[Case], results: list[Results], limits: Tolerances
+    ) -> None:
         self._name, self._simulated, self._limits = backend.name, backend.simulated, limits
         self._runs = list(zip(cases, results, strict=True))
         lowering = limits.activations if backend.quantises_activations else limits.lowering
@@ -73,7 +75,10 @@ class Comparison:
         kl = (np.exp(top) * (top - our_top)).sum(1) + rest * np.log((rest + 1e-30) / (our_rest + 1e-30))
         ids = np.concatenate([source["ids"] for source, _ in pairs])
         agrees = ((ids == both("best")[1][:, None]) & (top >= top[:, :1] - self._limits.tie)).any(1)
-        found = {"KL": (np.maximum(kl.mean(), 0), self._limits.kl), "top-1": (agrees.mean(), self._limits.top1)}
+        found = {
+            "KL": (np.maximum(kl.mean(), 0), self._limits.kl),
+            "top-1": (agrees.mean(), self._limits.top1),
+        }
         if "next" in pairs[0][0]:
             theirs, ours = both("next")
             found["perplexity"] = (np.expm1((theirs - ours).mean()), self._limits.perplexity)

@@ -1,0 +1,126 @@
+"""fp16 and bf16 in the graph's own types. Products, convolutions and attention narrow; the rest stays fp32.
+
+Norms, softmax and the residual stream are never narrowed, and neither is a node whose measured values
+come near fp16's limit.
+"""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from mdha.runtime.graph.blocks import DOMAIN
+from mdha.runtime.graph.editing import Builder, add_weight, append, array_of, inputs_of
+
+FP16_LIMIT = 65504 / 4  # Room for inputs that calibration did not see.
+_FLOAT = ir.DataType.FLOAT
+_HEAVY = {"Attention", "Conv", "Gemm", "MatMul", "CausalConv", "CachedAttention", "CrossAttention"}
+# These narrow only where their inputs already are.
+_FOLLOWING = {
+    *("Concat", "Flatten", "Gelu", "Mul", "Pad", "Relu", "Reshape", "Sigmoid"),
+    *("Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+}
+
+
+def floats_of(model: ir.Model) -> list[ir.Value]:
+    """The computed fp32 tensors whose range decides what narrows."""
+    values = (value for node in model.graph for value in node.outputs)
+    return [x for x in values if x.dtype == _FLOAT and not x.is_graph_output() and not _is_weight(x)]
+
+
+def _is_weight(value: ir.Value) -> bool:
+    node = value.producer()
+    if node is not None and node.op_type in ("Transpose", "DequantizeLinear"):
+        return _is_weight(inputs_of(node)[0])
+    return value.is_initializer()
+
+
+class Halving:
+    """`peak` gives a computed tensor's largest measured size. `state` names the inputs that are state."""
+
+    def __init__(
+        self, model: ir.Model, dtype: ir.DataType, peak: Callable[[str], float], state: set[str]
+    ) -> None:
+        self._graph, self._dtype, self._measured, self._state = model.graph, dtype, peak, state
+        self._casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
+        self._narrowed: set[ir.Value] = set()
+
+    def apply(self) -> dict[str, float]:
+        """Returns each stage that stays in fp32 for its range, with its peak."""
+        wide: dict[str, float] = {}
+        pending: dict[str, float] = {}
+        for node in list(self._graph):
+            floats = [x for x in node.inputs if x is not None and (x.dtype == _FLOAT or x in self._narrowed)]
+            narrow = self._wants(node, floats)
+            if narrow and self._dtype == ir.DataType.FLOAT16:
+                peak = max(self._peak(value) for value in [*floats, *node.outputs])
+                if not peak <= FP16_LIMIT:
+                    narrow, pending[node.name or node.op_type] = False, peak
+            stage = next(
+                (x.name for x in node.outputs if re.fullmatch(r"layers\.\d+\.\w+", x.name or "")), None
+            )
+            if stage and pending:
+                wide[stage], pending = max(pending.values()), {}
+            self._convert(node, floats, narrow)
+        return wide | pending
+
+    def _wants(self, node: ir.Node, floats: list[ir.Value]) -> bool:
+        if not floats or node.outputs[0].dtype != _FLOAT or _is_weight(node.outputs[0]):
+            return False
+        if node.op_type in _HEAVY:
+            return True
+        computed = [value for value in floats if not _is_weight(value)]
+        if node.op_type == "Gather":
+            return not computed
+        follows = node.op_type in _FOLLOWING or (node.op_type == "Add" and len(computed) == 1)
+        last = node.outputs[0].is_graph_output()
+        return follows and not last and bool(computed) and all(value in self._narrowed for value in computed)
+
+    def _peak(self, value: ir.Value) -> float:
+        if value.is_initializer():
+            return float(np.abs(array_of(value)).max(initial=0))
+        # A block's mask is made to fit fp16, though without the usual room.
+        is_mask = (node := value.producer()) is not None and node.op_type == "Layout"
+        return 0.0 if is_mask else self._measured(value.name or "")
+
+    def _convert(self, node: ir.Node, floats: list[ir.Value], narrow: bool) -> None:
+        for index, value in enumerate(node.inputs):
+            if value in floats and value is not None and (narrow or value in self._narrowed):
+                if node.op_type != "Shape":
+                    node.replace_input_with(index, self._as(value, self._dtype if narrow else _FLOAT, node))
+        for inner in node.attributes.values():
+            if inner.type == ir.AttributeType.GRAPH:  # Branches and loops read outer values by name.
+                for child in ir.traversal.RecursiveGraphIterator(inner.value):
+                    for index, value in enumerate(child.inputs):
+                        if value in self._narrowed and value is not None:
+                            child.replace_input_with(index, self._as(value, _FLOAT, node))
+        for value in [value for value in node.outputs if narrow and value.dtype == _FLOAT]:
+            if value.is_graph_output() and node.domain != DOMAIN:
+                append(node, "Cast", to=_FLOAT)
+            value.type = ir.TensorType(self._dtype)
+            self._narrowed.add(value)
+
+    def _as(self, value: ir.Value, dtype: ir.DataType, before: ir.Node) -> ir.Value:
+        if value.dtype == dtype:
+            return value
+        if value.name in self._state:
+            value.type = ir.TensorType(dtype)
+            return value
+        if (value, dtype) not in self._casts:
+            self._casts[value, dtype] = self._made(value, dtype, before)
+        return self._casts[value, dtype]
+
+    def _made(self, value: ir.Value, dtype: ir.DataType, before: ir.Node) -> ir.Value:
+        name, producer = f"{value.name}.{dtype.short_name()}", value.producer()
+        if value.is_initializer():
+            return add_weight(self._graph, name, array_of(value).astype(dtype.numpy()))
+        op = Builder()
+        if producer is not None and _is_weight(value):
+            inputs = [self._as(x, dtype, before) if x.dtype == _FLOAT else x for x in inputs_of(producer)]
+            result = op(producer.op_type, *inputs, **producer.attributes)
+        else:
+            result = op("Cast", value, to=dtype)
+        result.name, result.type, result.shape = name, ir.TensorType(dtype), value.shape
+        op.insert_before(before, name)
+        return result

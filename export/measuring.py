@@ -1,0 +1,170 @@
+"""Running the fp32 graph on calibration data: activation statistics, and the cost of changed weights."""
+
+from collections.abc import Callable, Collection
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from mdha.errors import InputError
+from mdha.runtime.backends.base import Arrays, Bindings
+from mdha.runtime.backends.onnx import CanonicalBackend
+from mdha.runtime.bundle import Bundle
+from mdha.runtime.parity.cases import Case
+from mdha.runtime.pool import Pool
+
+Key = tuple[str, str]
+"""A graph's name, and a tensor's name in it."""
+
+_COVARIANCE_CHANNELS = 4096  # Above this the matrix costs too much memory, and only its diagonal is kept.
+
+
+@dataclass
+class Moments:
+    """Of one tensor's channels. `scatter` sums products of deviations from the mean, or only their squares."""
+
+    rows: int
+    mean: Tensor
+    scatter: Tensor
+
+    def add(self, x: Tensor) -> None:
+        mean, rows = x.mean(0), self.rows + len(x)
+        between = (mean - self.mean) * (self.rows * len(x) / rows) ** 0.5
+        deviations = torch.cat([x - mean, between[None]])
+        if self.scatter.dim() == 2:
+            self.scatter.addmm_(deviations.T, deviations)
+        else:
+            self.scatter += deviations.square().sum(0)
+        self.rows, self.mean = rows, self.mean + (mean - self.mean) * len(x) / rows
+
+    def move(self, shift: Tensor, scale: Tensor) -> None:
+        """To those of (x - shift) / scale."""
+        self.mean = (self.mean - shift) / scale
+        self.scatter /= torch.outer(scale, scale) if self.scatter.dim() == 2 else scale**2
+
+    @property
+    def variance(self) -> Tensor:
+        return (self.scatter.diag() if self.scatter.dim() == 2 else self.scatter) / self.rows
+
+    @property
+    def products(self) -> Tensor | None:
+        """The mean of x x^T, if it was kept."""
+        return (
+            self.scatter / self.rows + torch.outer(self.mean, self.mean) if self.scatter.dim() == 2 else None
+        )
+
+
+class _Watched(CanonicalBackend):
+    """Shows every result to `watch`. The weights that `weights` names are fed from there, on each run."""
+
+    def __init__(self, bundle: Bundle, probes: Collection[str], weights: dict[Key, np.ndarray]) -> None:
+        self.weights = weights
+        self.watch: Callable[[str, dict[str, np.ndarray]], None] = lambda graph, outputs: None
+        super().__init__(bundle, probes=probes)
+
+    def _session(self, graph: str, model: ir.Model, options: object) -> object:
+        for name in (name for owner, name in self.weights if owner == graph):
+            value = model.graph.initializers.pop(name)
+            value.const_value = None
+            model.graph.inputs.append(value)
+        return super()._session(graph, model, options)
+
+    def run(self, graph: str, arrays: Arrays, state: Bindings | None = None) -> dict[str, np.ndarray]:
+        fed = {name: weight for (owner, name), weight in self.weights.items() if owner == graph}
+        outputs = super().run(graph, {**arrays, **fed}, state)
+        self.watch(graph, outputs)
+        return outputs
+
+    def outputs(self, case: Case) -> list[np.ndarray]:
+        if not case.rows:
+            results = self.run("model", case.inputs)
+            return [results[spec.name] for spec in self.manifest.graphs["model"].outputs]
+        with closing(Pool(self)) as pool:
+            (row,) = case.rows
+            slot, tokens = pool.acquire(row.source), row.tokens[:-1]
+            chunks = [
+                tokens[start : start + pool.max_chunk] for start in range(0, len(tokens), pool.max_chunk)
+            ]
+            return [pool.step([slot], [chunk], [len(chunk)])[0]["logits"] for chunk in chunks]
+
+
+def activation_statistics(
+    bundle: Bundle, data: list[Case], inputs: Collection[Key], covariances: bool
+) -> dict[Key, Moments]:
+    found: dict[Key, Moments] = {}
+
+    def watch(graph: str, outputs: dict[str, np.ndarray]) -> None:
+        for name, values in outputs.items():
+            if (graph, name) in inputs:
+                size = values.shape[-1]
+                if (graph, name) not in found:
+                    shape = (size, size) if covariances and size <= _COVARIANCE_CHANNELS else (size,)
+                    found[graph, name] = Moments(0, torch.zeros(size), torch.zeros(shape))
+                found[graph, name].add(torch.tensor(values).reshape(-1, size))
+
+    _watch(bundle, data, inputs, watch)
+    for (_, name), moments in found.items():
+        if not moments.variance.isfinite().all():
+            raise InputError(
+                f"{name} is not finite or overflows fp32 when squared; fix the model, or export in fp32"
+            )
+    return found
+
+
+def activation_peaks(bundle: Bundle, data: list[Case], tensors: Collection[Key]) -> dict[Key, float]:
+    found: dict[Key, float] = {}
+
+    def watch(graph: str, outputs: dict[str, np.ndarray]) -> None:
+        for name, values in outputs.items():
+            found[graph, name] = max(found.get((graph, name), 0.0), float(np.abs(values).max(initial=0)))
+
+    _watch(bundle, data, tensors, watch)
+    return found
+
+
+def _watch(
+    bundle: Bundle,
+    data: list[Case],
+    tensors: Collection[Key],
+    watch: Callable[[str, dict[str, np.ndarray]], None],
+) -> None:
+    with closing(_Watched(bundle, sorted({name for _, name in tensors}), {})) as backend:
+        backend.watch = watch
+        for case in data:
+            watch("model", case.inputs)
+            backend.outputs(case)
+
+
+class Trial:
+    """Measures how far the model's outputs move when some of its weights are replaced."""
+
+    def __init__(self, bundle: Bundle, data: list[Case], weights: dict[Key, np.ndarray]) -> None:
+        self._weights, self._data = weights, data
+        self._backend = _Watched(bundle, (), weights)
+        self._distributions = bundle.manifest.generates or bundle.manifest.classifies
+        self._expected = [self._outputs(case) for case in data]
+
+    def _outputs(self, case: Case) -> list[Tensor]:
+        outputs = [torch.from_numpy(x) for x in self._backend.outputs(case) if x.dtype.kind == "f"]
+        return [x.log_softmax(-1) for x in outputs] if self._distributions else outputs
+
+    def loss(self, replaced: dict[Key, np.ndarray], cases: int | None = None) -> float:
+        """Mean KL from fp32. For outputs that are no distribution, their relative squared error."""
+        self._backend.weights = self._weights | replaced
+        losses = []
+        for case, expected in zip(self._data[:cases], self._expected, strict=False):
+            for theirs, ours in zip(expected, self._outputs(case), strict=True):
+                if self._distributions:
+                    losses.append((theirs.exp() * (theirs - ours)).sum(-1).flatten())
+                else:
+                    finite = theirs.isfinite()
+                    losses.append(
+                        ((theirs - ours)[finite].square().sum() / theirs[finite].square().sum())[None]
+                    )
+        return float(torch.cat(losses).nan_to_num().mean()) if losses else 0.0
+
+    def close(self) -> None:
+        self._backend.close()

@@ -1,0 +1,75 @@
+"""Recorded cases as files that `polygraphy run` repeats on `model.onnx`.
+
+Polygraphy runs single calls and compares whole tensors, while the bundle keeps sketches of many
+steps. So these are the canonical graph's own calls, taken down as it runs the recorded cases.
+"""
+
+import ctypes
+import os
+import shlex
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from mdha.errors import InputError
+from mdha.runtime.backends.base import Arrays, Bindings, Bound
+from mdha.runtime.backends.onnx import CanonicalBackend
+from mdha.runtime.bundle import Bundle, open_bundle
+from mdha.runtime.parity.cases import load_cases
+from mdha.runtime.parity.check import check, new_report
+
+_MOST_BYTES = 2**26  # Each call holds the whole K/V buffers.
+
+
+class _Recording(CanonicalBackend):
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__(bundle)
+        self.calls: list[tuple[dict[str, np.ndarray], dict[str, np.ndarray]]] = []
+        self._bytes = 0
+
+    def run(self, graph: str, arrays: Arrays, state: Bindings | None = None) -> dict[str, np.ndarray]:
+        if graph != "model" or (self._bytes > _MOST_BYTES and len(self.calls) > 1):
+            return super().run(graph, arrays, state)
+        inputs = dict(arrays) | {bound.name: _copy(bound) for bound in (state.inputs if state else ())}
+        outputs = super().run(graph, arrays, state)
+        results = outputs | {bound.name: _copy(bound) for bound in (state.outputs if state else ())}
+        self.calls.append((inputs, results))
+        self._bytes += sum(array.nbytes for array in (*inputs.values(), *results.values()))
+        return outputs
+
+
+def _copy(bound: Bound) -> np.ndarray:
+    size = int(np.prod(bound.shape)) * bound.dtype.itemsize
+    return np.frombuffer(ctypes.string_at(bound.address, size), bound.dtype).reshape(bound.shape)
+
+
+def write_polygraphy_cases(path: str | os.PathLike[str], folder: Path) -> str:
+    """Returns the command that repeats them."""
+    from polygraphy.comparator import IterationResult, RunResults
+    from polygraphy.json import to_json
+
+    bundle = open_bundle(path)
+    report = new_report(bundle.manifest)
+    with closing(_Recording(bundle)) as backend:
+        if backend.simulated:
+            raise InputError(
+                f"{bundle.manifest.precision} is only simulated here; use an fp32, int8 or int4 bundle"
+            )
+        check(backend, load_cases(bundle.path), report)
+    report.require()
+    results = RunResults()
+    results.append(("mdha", [IterationResult(outputs, runner_name="mdha") for _, outputs in backend.calls]))
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "inputs.json").write_text(to_json([inputs for inputs, _ in backend.calls]), "utf-8")
+    (folder / "outputs.json").write_text(to_json(results), "utf-8")
+
+    # Polygraphy's onnxruntime fuses Q/DQ weights with activation quantisation, as the cpu back end does.
+    share = report.tolerances["activations"]
+    largest = max(
+        float(np.abs(x[np.isfinite(x)]).max(initial=0)) for _, out in backend.calls for x in out.values()
+    )
+    files = ["--load-inputs", str(folder / "inputs.json"), "--load-outputs", str(folder / "outputs.json")]
+    limits = ["--atol", f"{share * largest:.2g}", "--rtol", "0"]
+    model = str(Path(path) / "model.onnx")
+    return shlex.join(["polygraphy", "run", model, "--onnxrt", *files, *limits])

@@ -1,0 +1,1 @@
+"""The HTTP server behind `mdha serve`. docs/serving.md describes its routes and limits."""

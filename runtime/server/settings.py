@@ -1,0 +1,58 @@
+"""What a server can be told, and the errors that it answers with."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+
+from mdha.errors import InputError, MdhaError, invalid_fields
+from mdha.runtime.sampling import NonFiniteError
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    bundles: list[Path] = Field(min_length=1)
+    backend: Literal["auto", "cpu", "cuda", "tensorrt"] = "auto"
+    threads: PositiveInt | None = None
+    device: NonNegativeInt = 0
+    max_body_mib: PositiveFloat = 8
+    max_queue: NonNegativeInt = 128
+    request_timeout: PositiveFloat = 300
+    state_mib: PositiveFloat | None = None
+    prefix_cache_mib: NonNegativeInt | None = None
+
+
+def settings_from(options: dict[str, Any]) -> Settings:
+    try:
+        return Settings.model_validate(options)
+    except ValidationError as error:
+        raise InputError(invalid_fields(error)) from None
+
+
+class ApiError(MdhaError):
+    def __init__(self, status: int, message: str, code: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    @staticmethod
+    def of(error: BaseException) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, InputError):
+            return ApiError(400, str(error), "invalid_request")
+        if isinstance(error, MdhaError):
+            return ApiError(
+                500, str(error), "non_finite" if isinstance(error, NonFiniteError) else "backend_error"
+            )
+        return ApiError(500, f"the server failed with {type(error).__name__}", "internal_error")
+
+    def body(self, path: str) -> dict[str, object]:
+        """In the shape of the protocol that `path` belongs to."""
+        if path.startswith("/v2"):
+            return {"error": str(self)}
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(
+            self.status, "invalid_request_error"
+        )
+        kind = "server_error" if self.status >= 500 else kind
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}

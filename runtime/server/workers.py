@@ -1,0 +1,261 @@
+"""One thread per model, off the event loop."""
+
+import asyncio
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mdha._files import read_json
+from mdha.runtime.model import Model
+from mdha.runtime.parity.cases import load_cases
+from mdha.runtime.request import Request, Update
+from mdha.runtime.sampling import NonFiniteError
+from mdha.runtime.server.metrics import Metrics
+from mdha.runtime.server.settings import ApiError
+
+Arrays = dict[str, np.ndarray]
+
+
+class Worker(ABC):
+    def __init__(self, name: str, model: Model, metrics: Metrics, max_queue: int) -> None:
+        self.name, self.model, self._metrics, self._max_queue = name, model, metrics, max_queue
+        self._wake, self._stopping = threading.Event(), False
+        self._thread = threading.Thread(target=self._loop, name=f"mdha-{name}", daemon=True)
+
+    def start(self) -> None:
+        self._warm_up()
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stopping = True
+        self._wake.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        self.model.close()
+
+    def _loop(self) -> None:
+        while self._wake.wait() and not self._stopping:
+            self._wake.clear()
+            while not self._stopping and self._work():
+                pass
+
+    def _admit(self, present: int, new: int, places: int) -> None:
+        if new > places + self._max_queue:
+            raise ApiError(
+                400, f"a request takes at most {places + self._max_queue} inputs", "too_many_inputs"
+            )
+        if present + new > places + self._max_queue:
+            raise ApiError(429, f"the queue for {self.name} is full; try again shortly", "queue_full")
+
+    @abstractmethod
+    def _warm_up(self) -> None: ...
+
+    @abstractmethod
+    def _work(self) -> bool:
+        """Does one step, and says whether there was any to do. It never raises."""
+
+
+class DecodeWorker(Worker):
+    """Ticks the model's own scheduler."""
+
+    def __init__(self, name: str, model: Model, metrics: Metrics, max_queue: int) -> None:
+        super().__init__(name, model, metrics, max_queue)
+        scheduler = self._scheduler = model._decoding()
+        metrics.queued.labels(name).set_function(lambda: len(scheduler.waiting))
+        metrics.running.labels(name).set_function(lambda: len(scheduler.running))
+        metrics.slots.labels(name).set_function(lambda: scheduler.pool.in_use)
+        metrics.cache_bytes.labels(name).set_function(lambda: scheduler.cache.size if scheduler.cache else 0)
+        chat = model._bundle.file("chat.json")
+        self.chat = read_json(chat) if chat else None
+        self._open: set[Request] = set()
+        self._outbox: deque[tuple[asyncio.Queue[tuple[int, Update]], int, Update]] = deque()
+        self._event_loop: asyncio.AbstractEventLoop | None = None
+        self._first_token, self._per_token = metrics.first_token.labels(name), metrics.per_token.labels(name)
+        self._generated, self._hits = metrics.generated_tokens.labels(name), metrics.cache_hits.labels(name)
+
+    def _warm_up(self) -> None:
+        self.model.generate([0] * min(8, self._scheduler.pool.max_length - 1), 4)
+        if self._scheduler.cache is not None:
+            self._scheduler.cache.clear()
+
+    def submit(self, requests: list[Request], cleanup: ExitStack) -> AsyncIterator[tuple[int, Update]]:
+        """Updates by request index. They queue without bound, so a slow reader holds nothing up."""
+        self._admit(len(self._open), len(requests), self._scheduler.pool.max_slots)
+        self._event_loop, inbox = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Update]]()
+        for index, request in enumerate(requests):
+            request.listener = self._listener(request, index, inbox)
+            self._open.add(request)
+            cleanup.callback(self._cancel, request)
+            self._scheduler.submit(request)
+        self._wake.set()
+
+        async def updates() -> AsyncIterator[tuple[int, Update]]:
+            unfinished = len(requests)
+            while unfinished:
+                index, update = await inbox.get()
+                if update.error is not None:
+                    raise update.error
+                unfinished -= update.last
+                yield index, update
+
+        return updates()
+
+    def _listener(
+        self, request: Request, index: int, inbox: "asyncio.Queue[tuple[int, Update]]"
+    ) -> Callable[[Update], None]:
+        before = time.perf_counter()
+
+        def listen(update: Update) -> None:
+            nonlocal before
+            now = time.perf_counter()
+            if update.token is not None:
+                self._generated.inc()
+                (self._per_token if len(request.generated) > 1 else self._first_token).observe(now - before)
+                if len(request.generated) == 1:
+                    self._metrics.prompt_tokens.labels(self.name).inc(len(request.source or request.prompt))
+                    self._metrics.cached_tokens.labels(self.name).inc(request.cached_tokens)
+                    self._hits.inc(request.cached_tokens > 0)
+            if update.last:
+                self._open.discard(request)
+            before = now
+            self._outbox.append((inbox, index, update))
+
+        return listen
+
+    def _cancel(self, request: Request) -> None:
+        self._scheduler.cancel(request)
+        self._open.discard(request)
+        request.listener = lambda update: None  # The old one refers back to the request.
+        self._wake.set()
+
+    def _deliver(self) -> None:
+        while self._outbox:
+            inbox, index, update = self._outbox.popleft()
+            inbox.put_nowait((index, update))
+
+    def _work(self) -> bool:
+        if not (self._scheduler.waiting or self._scheduler.running):
+            return False
+        try:
+            self._scheduler.tick()
+        except Exception as error:  # Whatever it was, the thread must live for the next request.
+            self._scheduler.fail(error)
+        if self._outbox and self._event_loop is not None:
+            with suppress(RuntimeError):  # The event loop has closed.
+                self._event_loop.call_soon_threadsafe(self._deliver)
+        return True
+
+
+@dataclass(eq=False)
+class _Job:
+    arrays: Arrays
+    result: Future[Arrays] = field(default_factory=Future)
+
+
+class BatchWorker(Worker):
+    """Runs together the requests that arrived during the last run. A lone request never waits."""
+
+    def __init__(self, name: str, model: Model, metrics: Metrics, max_queue: int) -> None:
+        super().__init__(name, model, metrics, max_queue)
+        manifest = model._manifest
+        graph = manifest.graphs["model"]
+        self._shapes = {spec.name: spec.shape for spec in graph.inputs + graph.outputs}
+        independent = manifest.config.get("independent_rows", manifest.kind != "module")
+        self._merges = independent and all(shape.count("batch") == 1 for shape in self._shapes.values())
+        self._pads = manifest.kind == "encoder"
+        self._waiting: deque[_Job] = deque()
+        self._active = 0
+        metrics.queued.labels(name).set_function(lambda: len(self._waiting))
+        metrics.running.labels(name).set_function(lambda: self._active)
+
+    def _warm_up(self) -> None:
+        self.model.run(**load_cases(self.model._bundle.path)[0].inputs)
+
+    async def run(self, batches: list[Arrays]) -> list[Arrays]:
+        """Each of `batches` has been checked against the manifest."""
+        self._admit(len(self._waiting) + self._active, len(batches), self.model._manifest.limits.max_batch)
+        jobs = [_Job(arrays) for arrays in batches]
+        self._waiting.extend(jobs)
+        self._wake.set()
+        results = await asyncio.gather(
+            *(asyncio.wrap_future(job.result) for job in jobs), return_exceptions=True
+        )
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return results  # type: ignore[return-value]
+
+    def _work(self) -> bool:
+        jobs: list[_Job] = []
+        room = self.model._manifest.limits.max_batch
+        for job in self._waiting.copy():
+            if not jobs or (self._merges and self._rows(job) <= room and self._alike(job, jobs[0])):
+                self._waiting.remove(job)
+                if job.result.set_running_or_notify_cancel():
+                    jobs.append(job)
+                    room -= self._rows(job)
+        self._active = len(jobs)
+        if jobs:
+            self._finish(jobs)
+        self._active = 0
+        return bool(jobs or self._waiting)
+
+    def _rows(self, job: _Job) -> int:
+        name, array = next(iter(job.arrays.items()))
+        return array.shape[self._shapes[name].index("batch")] if self._merges else 1
+
+    def _alike(self, job: _Job, other: _Job) -> bool:
+        """An encoder's rows can be padded to one length. Those of other models must match."""
+        return self._pads or all(
+            axis == "batch" or mine == theirs
+            for name, array in job.arrays.items()
+            for axis, mine, theirs in zip(
+                self._shapes[name], array.shape, other.arrays[name].shape, strict=True
+            )
+        )
+
+    def _finish(self, jobs: list[_Job]) -> None:
+        self._metrics.batch_rows.labels(self.name).observe(sum(map(self._rows, jobs)))
+        try:
+            results = self._together(jobs) if len(jobs) > 1 else [self.model.run(**jobs[0].arrays)]
+        except Exception as error:  # One request's fault must not fail its neighbours.
+            if len(jobs) == 1:
+                jobs[0].result.set_exception(error)
+            for job in jobs if len(jobs) > 1 else ():
+                self._finish([job])
+            return
+        for job, result in zip(jobs, results, strict=True):
+            if any(np.isnan(array).any() for array in result.values()):
+                job.result.set_exception(NonFiniteError("the model's result holds NaN; check the inputs"))
+            else:
+                job.result.set_result(result)
+
+    def _together(self, jobs: list[_Job]) -> list[Arrays]:
+        inputs = [job.arrays for job in jobs]
+        if self._pads:  # With 1s, which in the mask mean padding.
+            longest = max(arrays["tokens"].shape[1] for arrays in inputs)
+            inputs = [
+                {
+                    name: np.pad(x, ((0, 0), (0, longest - x.shape[1])), constant_values=1)
+                    for name, x in arrays.items()
+                }
+                for arrays in inputs
+            ]
+        axes = {name: shape.index("batch") for name, shape in self._shapes.items()}
+        outputs = self.model.run(
+            **{name: np.concatenate([x[name] for x in inputs], axes[name]) for name in inputs[0]}
+        )
+        cuts = np.cumsum([self._rows(job) for job in jobs])[:-1]
+        parts = {name: np.split(array, cuts, axes[name]) for name, array in outputs.items()}
+        results = [{name: parts[name][index] for name in parts} for index in range(len(jobs))]
+        for job, result in zip(jobs, results, strict=True):
+            if self._pads and "hidden" in result:
+                result["hidden"] = result["hidden"][:, : job.arrays["tokens"].shape[1]]
+        return results
