@@ -56,7 +56,7 @@ def _check(backend: Backend, bundle: Bundle, cases: list[Case], report: Report, 
 
         closer = new_report(bundle.manifest, report.tolerances)
         with closing(CpuBackend(bundle, probes=_stages(cases))) as probed:
-            check(probed, [case for case in cases if case.name == report.departure.case], closer)
+            check(probed, cases, closer)
         report.departure = closer.departure or report.departure
 
 

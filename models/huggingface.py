@@ -26,11 +26,11 @@ _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu
 
 
 def download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
 
     try:
         # The config comes first, so that an unsupported model is refused before its weights arrive.
-        _importer(read_json(Path(snapshot_download(name, allow_patterns="config.json")) / "config.json"))
+        _importer(read_json(Path(hf_hub_download(name, "config.json"))))
         patterns = ["*.json", "model*.safetensors", "chat_template.jinja"]
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
     except InputError:

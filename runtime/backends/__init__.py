@@ -17,7 +17,7 @@ def open_backend(
 ) -> Backend:
     if name != "auto" and name not in NAMES:
         raise InputError(f"there is no back end {name!r}; choose auto, {', '.join(NAMES)}")
-    reasons = []
+    passed_over: dict[str, list[str]] = {}
     for candidate in NAMES if name == "auto" else [name]:
         try:
             backend = _open(bundle, candidate, device, threads)
@@ -25,8 +25,9 @@ def open_backend(
         except UnavailableError as error:
             if name != "auto":
                 raise UnavailableError(f"the {name} back end is unavailable: {error}") from None
-            reasons.append(f"{candidate}: {error}")
-    why = "it was asked for" if name != "auto" else "; ".join(dict.fromkeys(reasons)) or "an engine fits"
+            passed_over.setdefault(str(error), []).append(candidate)
+    reasons = [f"{' and '.join(names)}: {cause}" for cause, names in passed_over.items()]
+    why = "it was asked for" if name != "auto" else "; ".join(reasons) or "an engine fits"
     backend.reason = why
     if name == "auto":
         _log.info("auto chose the %s back end (%s)", backend.name, why)

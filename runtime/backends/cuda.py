@@ -14,7 +14,7 @@ from mdha.runtime.bundle import Bundle
 from mdha.runtime.graph.editing import tidy
 from mdha.runtime.graph.integer import fuse_integer_products
 
-PROVIDER = "CUDAExecutionProvider"
+PROVIDER, DEVICE_TYPE = "CUDAExecutionProvider", "cuda"
 _REMEDY = "pip install 'onnxruntime-gpu[cuda,cudnn]', and see `mdha doctor`"
 # Shape arithmetic belongs on the CPU. These do not.
 _HEAVY = {"Attention", "Conv", "FusedMatMul", "Gemm", "MatMul", "MatMulNBits", "TensorScatter"}
@@ -30,7 +30,7 @@ class CudaBackend(OnnxBackend):
             raise UnavailableError(f"this onnxruntime has no CUDA provider; {_REMEDY}")
         with contextlib.redirect_stdout(io.StringIO()):  # It prints about each library that it misses.
             ort.preload_dlls()
-        self._device = ("cuda", device)
+        self._device = (DEVICE_TYPE, device)
         super().__init__(bundle, threads)
         self.memory = self._gpu = Gpu(device)
 

@@ -29,6 +29,10 @@ class Comparison:
     ) -> None:
         self._name, self._simulated, self._limits = backend.name, backend.simulated, limits
         self._runs = list(zip(cases, results, strict=True))
+        traces = [case.expected["source"].traces for case in cases]
+        self._typical = {
+            name: float(np.median(np.concatenate([found[name][:, -1] for found in traces]))) for name in traces[0]
+        }
         lowering = limits.activations if backend.quantises_activations else limits.lowering
         self._bounds = {"source": (limits.error, limits.state), "canonical": (lowering, lowering)}
 
@@ -39,7 +43,7 @@ class Comparison:
         report.departure = report.departure or self.departure()
         layers: dict[int, float] = {}
         for case, actual in self._runs:
-            for name, errors in _trace_errors(case.expected["source"], actual):
+            for name, errors in self._trace_errors(case.expected["source"], actual):
                 if (layer := _layer(name)) is not None:
                     layers[layer] = float(np.max([layers.get(layer, 0.0), errors.max()]))
         report.by_layer[self._name] = [layers[layer] for layer in sorted(layers)]
@@ -48,13 +52,19 @@ class Comparison:
             errors, steps = _output_errors(case.expected["source"], actual), _logit_steps(case)
             report.by_step[self._name] = [float(errors[steps == step].max()) for step in np.unique(steps)]
 
+    def _trace_errors(self, expected: Results, actual: Results) -> Iterator[tuple[str, np.ndarray]]:
+        """In the order in which the model computes them."""
+        for name, typical in self._typical.items():
+            if name in actual.traces and name in expected.traces:
+                yield name, _sketch_errors(expected.traces[name], actual.traces[name], typical)
+
     def _errors(self) -> Iterator[Measurement]:
         for origin, (error, state) in self._bounds.items():
             for case, actual in self._runs:
                 if (expected := case.expected.get(origin)) is None:
                     continue
                 found = {"logits" if case.rows else "outputs": (_output_errors(expected, actual), error)}
-                traces = dict(_trace_errors(expected, actual))
+                traces = dict(self._trace_errors(expected, actual))
                 for metric, chosen in (("conv state", is_conv_state), ("K/V", is_kv_state)):
                     if errors := [errors for name, errors in traces.items() if chosen(name)]:
                         found[metric] = (np.concatenate(errors), state)
@@ -64,24 +74,25 @@ class Comparison:
     def _quality(self) -> Iterator[Measurement]:
         """Over all positions of all cases, since a mean over a few tokens is noise."""
         pairs = [(case.expected["source"].arrays, actual.arrays) for case, actual in self._runs]
-        if "top" not in pairs[0][0]:
+        if "logprobs" not in pairs[0][0]:
             return
 
-        def both(name: str) -> list[np.ndarray]:
-            return [np.concatenate([pair[side][name] for pair in pairs]).astype(float) for side in (0, 1)]
+        def joined(name: str, side: int) -> np.ndarray:
+            return np.concatenate([pair[side][name] for pair in pairs]).astype(float)
 
-        (top, our_top), (rest, our_rest) = both("top"), both("rest")
-        # All tokens outside the top ones count as one, so this is a lower bound on the full KL.
-        kl = (np.exp(top) * (top - our_top)).sum(1) + rest * np.log((rest + 1e-30) / (our_rest + 1e-30))
-        ids = np.concatenate([source["ids"] for source, _ in pairs])
-        agrees = ((ids == both("best")[1][:, None]) & (top >= top[:, :1] - self._limits.tie)).any(1)
+        theirs = joined("logprobs", 0)
+        change = joined("logprobs", 1) - theirs
+        # Over the whole vocabulary these terms sum to the KL, and none is negative, so a sample is steady.
+        kl = (joined("weights", 0) * (np.expm1(change) - change)).sum(1)
+        tied = theirs >= theirs[:, :1] - self._limits.tie
+        agrees = ((joined("ids", 0) == joined("best", 1)[:, None]) & tied).any(1)
         found = {
-            "KL": (np.maximum(kl.mean(), 0), self._limits.kl),
+            "KL": (kl.mean(), self._limits.kl),
             "top-1": (agrees.mean(), self._limits.top1),
         }
         if "next" in pairs[0][0]:
-            theirs, ours = both("next")
-            found["perplexity"] = (np.expm1((theirs - ours).mean()), self._limits.perplexity)
+            rise = np.expm1((joined("next", 0) - joined("next", 1)).mean())
+            found["perplexity"] = (rise, self._limits.perplexity)
         for metric, (value, tolerance) in found.items():
             yield Measurement(self._name, "source", "all", metric, float(value), tolerance)
 
@@ -95,7 +106,7 @@ class Comparison:
         expected, (error, state) = case.expected[failed.reference], self._bounds[failed.reference]
         candidates = [
             (name, errors, trace_steps(case, name, len(errors)), state)
-            for name, errors in _trace_errors(expected, actual, order=case.expected["source"])
+            for name, errors in self._trace_errors(expected, actual)
         ]
         errors = _output_errors(expected, actual)
         last = ("logits", errors, _logit_steps(case)) if case.rows else ("outputs", errors, errors * 0)
@@ -124,18 +135,13 @@ def _logit_steps(case: Case) -> np.ndarray:
     return np.concatenate([row.steps_at(row.scored) for row in case.rows])
 
 
-def _sketch_errors(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """Each row's distance from the reference, relative to its norm or to the median norm if that is larger."""
+def _sketch_errors(expected: np.ndarray, actual: np.ndarray, typical: float) -> np.ndarray:
+    """Each row's distance from the reference, relative to its norm or to the `typical` one if that is larger.
+
+    Trained models give some rows almost no norm, such as the first token's V in GPT-2.
+    """
     distance = np.sqrt(np.mean((expected[:, :-1].astype(float) - actual[:, :-1]) ** 2, 1))
-    return np.asarray(distance / np.maximum(expected[:, -1], max(np.median(expected[:, -1]), 1e-12)))
-
-
-def _trace_errors(
-    expected: Results, actual: Results, order: Results | None = None
-) -> Iterator[tuple[str, np.ndarray]]:
-    for name in (order or expected).traces:
-        if name in actual.traces and name in expected.traces:
-            yield name, _sketch_errors(expected.traces[name], actual.traces[name])
+    return np.asarray(distance / np.maximum(expected[:, -1], max(typical, 1e-12)))
 
 
 def _output_errors(expected: Results, actual: Results) -> np.ndarray:
@@ -143,8 +149,8 @@ def _output_errors(expected: Results, actual: Results) -> np.ndarray:
     theirs, ours = expected.arrays, actual.arrays
     if "sketch" in theirs:
         # Log-probabilities against the logits' spread, as a shared shift in logits means nothing.
-        shift = np.abs(theirs["top"] - ours["top"]).max(1) / np.maximum(theirs["spread"], 1.0)
-        return np.asarray(np.maximum(shift, _sketch_errors(theirs["sketch"], ours["sketch"])))
+        shift = np.abs(theirs["logprobs"] - ours["logprobs"]).max(1) / np.maximum(theirs["spread"], 1.0)
+        return np.asarray(np.maximum(shift, _sketch_errors(theirs["sketch"], ours["sketch"], 0)))
     errors = []
     for name in (name for name in theirs if name.startswith("output:")):
         shape = name.replace("output:", "shape:", 1)

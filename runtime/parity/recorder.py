@@ -8,7 +8,7 @@ import numpy as np
 from mdha.runtime.parity.cases import Case, Results
 from mdha.runtime.sampling import likeliest, log_sum_exp
 
-_SKETCH, _TOP, _WHOLE_ROWS, _OUTPUT_VALUES = 8, 128, 16, 2**16
+_SKETCH, _TOP, _DRAWN, _WHOLE_ROWS, _OUTPUT_VALUES = 8, 64, 32, 16, 2**16
 
 
 @lru_cache(maxsize=32)
@@ -70,6 +70,8 @@ class Recorder:
     def logits(self, row: int, start: int, values: np.ndarray) -> None:
         plan = self._case.rows[row]
         picked = _within(plan.scored, start, len(values))
+        if not len(picked):
+            return
         before = sum(len(earlier.scored) for earlier in self._case.rows[:row])
         logprobs = self._distribution(row, before + int(np.searchsorted(plan.scored, start)), values[picked])
         following = np.array(plan.tokens)[start + picked + 1]
@@ -89,24 +91,18 @@ class Recorder:
             self._distribution(0, 0, values)
 
     def _distribution(self, row: int, offset: int, logits: np.ndarray) -> np.ndarray:
-        """Keeps the log-probabilities of the tokens that the source model finds likeliest."""
-        logits = logits.astype(np.float64)
+        """Keeps the log-probabilities of the tokens that the source model's run chose to keep."""
         logprobs = logits - log_sum_exp(logits)
         source = self._case.expected.get("source")
         if source is None:
-            ids = likeliest(logits, _TOP).astype(np.int32)
-            self._arrays["ids"][row].append(ids)
+            ids, weights = _stand_ins(logprobs)
+            self._arrays["ids"][row].append(ids.astype(np.int32))
+            self._arrays["weights"][row].append(weights)
         else:
             ids = source.arrays["ids"][offset : offset + len(logits)]
-        others = np.exp(logprobs)
-        np.put_along_axis(others, ids, 0, 1)
-        for name, array in {
-            "top": np.take_along_axis(logprobs, ids, 1),
-            "rest": others.sum(1),
-            "best": logits.argmax(1),
-            "spread": logits.max(1) - logits.min(1),
-        }.items():
-            self._arrays[name][row].append(array)
+        self._arrays["logprobs"][row].append(np.take_along_axis(logprobs, ids, 1))
+        self._arrays["best"][row].append(logits.argmax(1))
+        self._arrays["spread"][row].append(logits.max(1) - logits.min(1))
         return np.asarray(logprobs)
 
     def results(self) -> Results:
@@ -118,6 +114,21 @@ class Recorder:
             {name: joined(x) for name, x in kept.items()} for kept in (self._arrays, self._traces)
         )
         return Results(arrays, traces)
+
+
+def _stand_ins(logprobs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Ids that stand for the whole vocabulary, and the probability that each stands for.
+
+    The likeliest stand for themselves. The others are drawn by probability, and share what is left.
+    """
+    ids, chances = likeliest(logprobs, _TOP), np.exp(logprobs)
+    weights = np.take_along_axis(chances, ids, 1)
+    np.put_along_axis(chances, ids, 0, 1)
+    edges = chances.cumsum(1)
+    quantiles = (np.arange(_DRAWN) + 0.5) / _DRAWN
+    drawn = np.array([np.searchsorted(row, quantiles * row[-1]) for row in edges], int).reshape(-1, _DRAWN)
+    shares = np.repeat(edges[:, -1:] / _DRAWN, _DRAWN, 1)
+    return np.hstack([ids, drawn.clip(max=logprobs.shape[1] - 1)]), np.hstack([weights, shares])
 
 
 def _within(positions: list[int], start: int, count: int) -> np.ndarray:

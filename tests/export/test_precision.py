@@ -1,0 +1,166 @@
+import numpy as np
+import onnx_ir as ir
+import pytest
+import tensorrt_rtx as trt
+import torch
+from torch import nn
+
+from mdha import InputError, ParityError
+from mdha.export import assert_parity, build, export
+from mdha.export.network import parse_graph
+from mdha.runtime import load
+from mdha.runtime.bundle import open_bundle
+from mdha.runtime.engines import read_records
+from mdha.runtime.graph.editing import array_of, nodes_of
+from tests.support import models
+from tests.support.bundles import graph_of
+from tests.support.fake_tensorrt import LOGGER
+from tests.support.models import close, full_pass, ids
+
+T = ir.DataType
+TYPES = {  # of the stored weights, and of the products
+    "fp16": (T.FLOAT16, T.FLOAT16),
+    "bf16": (T.BFLOAT16, T.BFLOAT16),
+    "fp8": (T.FLOAT8E4M3FN, T.FLOAT16),
+    "int8": (T.INT8, T.FLOAT),
+    "int4": (T.INT4, T.FLOAT),
+}
+
+
+@pytest.fixture
+def reduced(exported):
+    return lambda precision: exported(precision, lambda: models.decoder(width=128), precision=precision)
+
+
+@pytest.mark.parametrize("precision", TYPES)
+def test_the_precision_is_in_the_graph_and_in_a_real_engine(reduced, exported, precision):
+    made, (stored, computed) = reduced(precision), TYPES[precision]
+    model = graph_of(made.path)
+    weights = sorted((value.const_value for value in model.graph.initializers.values()), key=lambda x: x.size)
+    assert weights[-1].dtype == stored and {node.domain for node in model.graph} == {""}
+    assert all(x.inputs[1].is_initializer() and x.inputs[1].dtype == computed for x in nodes_of(model, "Conv"))
+    assert all(node.inputs[0].dtype == T.FLOAT for node in nodes_of(model, "LayerNormalization"))
+    assert set(made.report.backends.values()) == {"run" if computed == T.FLOAT else "simulated"}
+
+    bundle = open_bundle(made.path)
+    parsed = parse_graph(trt, LOGGER, bundle, "model", plugin=False, fused_attention=True)
+    products = {x.get_output(0).dtype for x in parsed.network if x.type == trt.LayerType.MATRIX_MULTIPLY}
+    assert products == {{T.FLOAT: trt.float32, T.FLOAT16: trt.float16, T.BFLOAT16: trt.bfloat16}[computed]}
+    (plan,), (wide,) = (build(x.path, archs=["sm89"]).paths for x in (made, reduced("fp32")))
+    assert plan.stat().st_size < wide.stat().st_size
+    assert read_records(bundle)[0].rewrites.get("fused attentions") == (None if computed == T.FLOAT else 2)
+
+
+@pytest.mark.parametrize(
+    "precision, backend",
+    [
+        ("int8", "tensorrt stand-in"),
+        ("fp16", "tensorrt stand-in"),
+        *(pytest.param(name, "tensorrt", marks=pytest.mark.gpu) for name in TYPES),
+    ],
+)
+def test_tensorrt_is_held_to_the_canonical_graphs_results(reduced, prepare, precision, backend):
+    report = assert_parity(path := reduced(precision).path, backend=prepare(path, backend))
+    against = {x.tolerance for x in report.measurements if (x.backend, x.reference) == ("tensorrt", "canonical")}
+    assert against == {report.tolerances["lowering"]}
+
+
+@pytest.mark.parametrize("precision", TYPES)
+def test_a_row_never_depends_on_its_neighbours(reduced, precision):
+    with load(reduced(precision).path, "cpu", threads=1) as model:
+        pool, results = model._decoding().pool, []
+        assert ("integer products" in model._backend.rewrites) == precision.startswith("int")
+        for other in (1, 2):
+            slots = [pool.acquire(), pool.acquire()]
+            pool.step(slots, [ids(5), ids(9, other)])
+            for bank in pool._staging:  # The neighbour's activations become huge.
+                view = bank.slots(slots[1].index, 1)
+                pool.backend.memory.upload(view, np.full(view.size // 4, 100.0**other, np.float32))
+            results.append(pool.step(slots, [[3], [other]])[0]["logits"][0])
+        with model.sequence() as alone:
+            alone.feed(ids(5))
+            close(alone.feed([3]), results[0], 0.1 if precision == "bf16" else 0.02)
+    assert np.array_equal(*results)
+
+
+def overflowing():
+    """One squared ReLU takes 300, and one residual channel stands near 400."""
+    model = models.decoder()
+    with torch.no_grad():
+        model.layers[1].feed_forward.up.bias[0] = 300
+        model.layers[1].feed_forward.down.weight[:, 0] *= 1e-4
+        model.positions.weight[:, 0] = 400
+    return model
+
+
+def test_a_layer_that_overflows_fp16_stays_wide_and_says_so(tmp_path):
+    report = export(model := overflowing(), tmp_path / "b", "fp16")
+    assert [note.split()[0] for note in report.notes if "stays in fp32" in note] == ["layers.1.feed_forward"]
+    with load(tmp_path / "b", "cpu") as loaded:
+        close(loaded.logits(ids(9)), full_pass(model, ids(9)), 0.01)
+
+
+def test_the_emulation_sees_overflow_and_names_the_layer(tmp_path, monkeypatch):
+    monkeypatch.setattr("mdha.export.halving.FP16_LIMIT", np.inf)
+    with pytest.raises(ParityError, match="layer 1, feed-forward"):
+        export(overflowing(), tmp_path / "b", "fp16")
+
+
+class Masked(nn.Module):
+    """Scores near -100 under a mask constant that fp16 cannot hold, and a norm written out by hand."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.head = nn.Linear(32, 32), nn.Linear(32, 4)
+
+    def forward(self, x, padding):
+        h = self.inner(x)
+        scores = (h @ h.mT / 32 - 100).masked_fill(padding[:, None], -1e12)
+        h = scores.softmax(-1) @ h + 400 * (torch.arange(32) == 0)
+        return self.head((h * (h * h).mean(-1, keepdim=True).rsqrt()).mean(1))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_users_masks_and_norms_stay_safe(tmp_path, precision):
+    example = {"x": torch.randn(2, 6, 32), "padding": torch.arange(6) >= torch.tensor([[6], [3]])}
+    export(models.randomised(Masked()), tmp_path / "b", precision, example_inputs=example, max_length=16)
+    stored = [x for x in graph_of(tmp_path / "b").graph.initializers.values() if x.dtype == TYPES[precision][0]]
+    assert len(stored) >= 2 and all(np.isfinite(array_of(value)).all() for value in stored)
+
+
+def test_the_sensitive_matrix_is_found_by_measurement(tmp_path):
+    model = models.decoder(width=64)
+    with torch.no_grad():  # Each block of one matrix gets a huge weight on an input that is always zero.
+        model.layers[0].feed_forward.up.bias[::64] = -1e3
+        model.layers[0].feed_forward.down.weight[:, ::64] = 4
+    report = export(model, tmp_path / "b", "int4")
+    assert report.notes[-1] == "kept wider, by measurement: layers.0.feed_forward.down"
+
+
+@pytest.mark.parametrize(
+    "make, precision",
+    [
+        (lambda: models.decoder(**models.DECODERS["llama-like"]), "fp8"),
+        (lambda: models.decoder(**models.DECODERS["alibi, taps on q and v"]), "fp16"),
+        (lambda: models.decoder(width=24, heads=3, tie_head=True, vocab_size=400), "int4"),
+        (lambda: models.encoder_decoder(), "fp16"),
+        (lambda: models.encoder_decoder(), "int8"),
+        (lambda: models.encoder(output="embedding"), "bf16"),
+        (lambda: models.vision(attention="convolutional"), "int8"),
+    ],
+    ids=["llama", "alibi", "odd width", "paired fp16", "paired int8", "encoder", "vision"],
+)
+def test_other_architectures_reduce_and_build(tmp_path, make, precision):
+    assert export(make(), tmp_path / "b", precision).passed
+    assert build(tmp_path / "b", archs=["sm89"]).paths
+
+
+def test_calibration_takes_the_users_text_or_arrays(tmp_path):
+    (tmp_path / "ids.txt").write_text(" ".join(map(str, ids(200))), "utf-16")
+    np.savez(tmp_path / "ids.npz", tokens=np.reshape(ids(200, 1), (5, 40)))
+    for name in ("ids.txt", "ids.npz"):
+        export(models.decoder(layers=1), tmp_path / f"{name}.b", "int8", calibration=tmp_path / name)
+    assert len({open_bundle(path).graph_hash for path in tmp_path.glob("*.b")}) == 2
+    (tmp_path / "ids.txt").write_text("")
+    with pytest.raises(InputError, match="no tokens"):
+        export(models.decoder(layers=1), tmp_path / "b", "int8", calibration=tmp_path / "ids.txt")

@@ -1,0 +1,50 @@
+"""Real models from the hub, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from mdha.export import export
+from mdha.runtime import load
+from tests.support.bundles import mdha
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_language_models_give_the_same_greedy_tokens(name, tmp_path):
+    export(f"hf:{name}", tmp_path / "b", max_length=512)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(name), "The history of the printing press"
+    given = tokenizer(prompt, return_tensors="pt")
+    expected = theirs.generate(**given, max_new_tokens=64, do_sample=False)[0]
+    with load(tmp_path / "b", "cpu") as model, torch.no_grad():
+        completion = model.generate(prompt, 64)
+        assert completion.token_ids == expected[-64:].tolist() and completion.text == tokenizer.decode(expected[-64:])
+        ours = torch.tensor(model.logits(expected)).log_softmax(1)
+        assert (ours - theirs(expected[None]).logits[0].log_softmax(1)).abs().max() <= 2e-3
+    stored = sum(file.stat().st_size for file in (tmp_path / "b").iterdir() if not file.name.startswith("cases"))
+    assert stored <= 1.15 * 4 * theirs.num_parameters()
+    if tokenizer.chat_template:
+        from mdha._files import read_json
+        from mdha.runtime.server.chat import render_chat
+        from mdha.runtime.server.schemas import ChatMessage
+
+        turn = {"role": "user", "content": "Hello"}
+        rendered = tokenizer.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
+        assert render_chat(read_json(tmp_path / "b" / "chat.json"), [ChatMessage(**turn)]) == rendered
+
+
+def test_vit_gives_the_same_top_five_for_an_image_file(tmp_path):
+    name = "google/vit-base-patch16-224"
+    export(f"hf:{name}", tmp_path / "b")
+    image = Image.effect_mandelbrot((400, 300), (-2, -1, 1, 1), 60).convert("RGB")
+    image.save(tmp_path / "an image.png")
+    theirs = transformers.ViTForImageClassification.from_pretrained(name)
+    pixels = transformers.AutoImageProcessor.from_pretrained(name)(image, return_tensors="pt").pixel_values
+    chances, best = theirs(pixels).logits[0].softmax(0).topk(5)
+    lines = [line.split(maxsplit=1) for line in mdha("run", tmp_path / "b", tmp_path / "an image.png").stdout.splitlines()]
+    assert [label for _, label in lines] == [theirs.config.id2label[index] for index in best.tolist()]
+    assert np.allclose([float(chance) for chance, _ in lines], chances.tolist(), atol=2e-4)

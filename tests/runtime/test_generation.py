@@ -1,0 +1,114 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import WordLevel
+
+from mdha import InputError
+from mdha.models.train import byte_tokenizer
+from mdha.runtime import load
+from mdha.runtime.request import Request
+from mdha.runtime.sampling import Sampler, Sampling
+from mdha.runtime.text import TextStream
+
+
+@pytest.fixture(scope="module")
+def model(demo):
+    with load(demo, "cpu", threads=1) as loaded:
+        yield loaded
+
+
+def scripted(tokenizer, tokens, stop=(), context=(), eos=()):
+    """The pieces of text that a model choosing `tokens` would stream, and why it ended."""
+    updates = []
+    text = TextStream(tokenizer, context, stop)
+    request = Request([0], None, Sampling(), len(tokens), frozenset(eos), text, updates.append)
+    for token in tokens:
+        if not request.done:
+            request.advance(np.eye(256)[token])
+    return [update.text for update in updates if update.text], updates[-1].finish_reason
+
+
+def words(*pieces, decoder=None):
+    tokenizer = Tokenizer(WordLevel({piece: index for index, piece in enumerate(pieces)}, pieces[0]))
+    tokenizer.decoder = decoder or decoders.Fuse()
+    return tokenizer
+
+
+def test_streams_never_split_a_character():
+    data = list("é漢🙂".encode())
+    assert scripted(byte_tokenizer(), data) == (["é", "漢", "🙂"], "length")
+    for cut in range(1, len(data)):
+        assert "".join(scripted(byte_tokenizer(), data[:cut])[0]) == bytes(data[:cut]).decode(errors="replace")
+
+
+def test_a_stop_string_across_tokens_is_held_back():
+    tokenizer = words("xE", "N", "Dy")
+    assert scripted(tokenizer, [0, 1, 2, 0], ["END"]) == (["x"], "stop")
+    assert scripted(tokenizer, [0, 1], ["END"]) == (["x", "EN"], "length")
+    assert scripted(tokenizer, [0, 1, 2], ["END"], eos=[2]) == (["x", "EN"], "stop")
+
+
+def test_the_first_words_space_survives():
+    tokenizer = words("▁a", "▁b", decoder=decoders.Metaspace())
+    assert scripted(tokenizer, [1, 0], context=[0])[0] == [" b", " a"]
+
+
+@pytest.mark.parametrize(
+    "options, expected",
+    [
+        ({"temperature": 1}, [0.1, 0.5, 0.15, 0.25]),
+        ({"temperature": 0.5}, np.array([1, 25, 2.25, 6.25]) / 34.5),
+        ({"temperature": 1, "top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
+        ({"temperature": 1, "top_p": 0.8}, [0, 5 / 9, 1.5 / 9, 2.5 / 9]),
+        ({"temperature": 1, "top_p": 1e-9}, [0, 1, 0, 0]),
+        ({"temperature": 1e-300}, [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_draws_from_the_right_distribution(options, expected):
+    sample, logits = Sampler(Sampling(seed=0, **options)), np.log(np.float32([0.1, 0.5, 0.15, 0.25]))
+    counts = Counter(sample(logits) for _ in range(4000))
+    assert [counts[token] / 4000 for token in range(4)] == pytest.approx(expected, abs=0.025)
+    assert all(expected[token] > 0 for token in counts)
+
+
+def test_a_seed_repeats_alone_streamed_and_in_a_batch(model):
+    options = {"max_tokens": 40, "temperature": 1.0, "seed": 3}
+    text = model.generate("The ", **options).text
+    assert text == "".join(model.stream("The ", **options)) == model.generate_batch(["A", "The "], **options)[1].text
+    assert text != model.generate("The ", **options | {"seed": 4}).text
+
+
+def test_the_demo_writes_words_and_stops(model):
+    whole = model.generate("The function", 60)
+    assert whole.finish_reason == "length" and whole.token_ids == list(whole.text.encode())
+    assert {"the", "is", "a", "of", "to"} & set(whole.text.split())
+    stopped = model.generate("The function", 60, stop=whole.text[20:24])
+    assert (stopped.text, stopped.finish_reason) == (whole.text[: whole.text.index(whole.text[20:24])], "stop")
+
+
+def test_generation_ends_at_the_length_limit(model):
+    assert len(model.generate("a" * 505, 100).token_ids) == 7
+    assert model.generate("a", 0).token_ids == []
+
+
+@pytest.mark.parametrize(
+    "prompt, options, message",
+    [
+        ("", {}, "empty"),
+        ("a" * 513, {}, "at most 512"),
+        ("a" * 10**7, {}, "at most 512"),
+        ("a" * 512, {}, "fills"),
+        ("\ud800", {}, "Unicode"),
+        ("a", {"temperature": -1}, "temperature"),
+        ("a", {"temperature": float("nan")}, "temperature"),
+        ("a", {"top_p": 0}, "top_p"),
+        ("a", {"max_tokens": -1}, "max_tokens"),
+        ("a", {"stop": [""]}, "stop"),
+    ],
+    ids=range(10),
+)
+def test_bad_requests_are_refused_before_the_first_piece(model, prompt, options, message):
+    with pytest.raises(InputError, match=message):
+        model.stream(prompt, **options)

@@ -1,0 +1,173 @@
+"""What only the GPU back ends do, over the stand-ins. None of this has run on a GPU."""
+
+import gc
+import inspect
+import itertools
+import json
+import re
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tensorrt_rtx
+from cuda.bindings import runtime as cudart
+
+from mdha import BackendError, BundleError, ParityError
+from mdha.export import build
+from mdha.runtime import doctor, load
+from mdha.runtime.backends.gpu import list_gpus
+from mdha.runtime.bundle import open_bundle
+from mdha.runtime.describe import describe_bundle
+from mdha.runtime.engines import profiles
+from tests.support import fake_tensorrt
+from tests.support.fake_cuda import FakeCuda
+from tests.support.models import MAX_LENGTH, close, full_pass, ids
+
+
+@pytest.fixture
+def engine(tiny, fake_gpu, tmp_path, monkeypatch):
+    """A bundle with an engine that this test may change, on a machine that has checked nothing yet."""
+    build(tiny.path, archs=["sm89"])
+    path = shutil.copytree(tiny.path, tmp_path / "bundle", ignore=shutil.ignore_patterns("rtx-[!s]*", "*sm80*"))
+    fake_gpu.trt.add(path)
+    monkeypatch.setenv("MDHA_CACHE", str(tmp_path / "cache"))
+    return path
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    cuda = FakeCuda()
+    cuda.fail = "cudaGetDeviceCount"
+    monkeypatch.setattr("mdha.runtime.backends.gpu.cuda_runtime", lambda: cuda)
+
+
+def test_the_cuda_stand_in_has_the_real_names_and_arguments():
+    names = [name for name in vars(FakeCuda) if name.startswith("cuda")]
+    assert len(names) > 20
+    for name in names:
+        ours, theirs = getattr(FakeCuda(), name), getattr(cudart, name)
+        if inspect.ismethod(ours):
+            assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters), name
+
+
+@pytest.mark.parametrize("name", ["Runtime", "ICudaEngine", "IExecutionContext", "IRuntimeConfig"])
+def test_the_tensorrt_stand_in_has_the_real_names_and_arguments(name):
+    for member, ours in vars(getattr(fake_tensorrt, name)).items():
+        if not member.startswith("_"):
+            theirs = getattr(getattr(tensorrt_rtx, name), member)
+            if inspect.isfunction(ours):
+                overloads = re.findall(rf"{member}\((self.*)\) ->", theirs.__doc__)
+                assert list(inspect.signature(ours).parameters) in [re.findall(r"(?:^|, )(\w+): ", x) for x in overloads], member
+
+
+def test_decode_steps_replay_graphs_and_state_stays_on_the_device(tiny, engine, fake_gpu):
+    with load(engine, "tensorrt", device=1) as model, model.sequence() as sequence:
+        launches, downloaded, tokens = fake_gpu.cuda.launches, fake_gpu.cuda.downloaded, ids(20)
+        close([sequence.feed([token]) for token in tokens], full_pass(tiny.model, tokens))
+        assert fake_gpu.cuda.launches - launches == 17
+        with model.sequence():  # The state moves, so the graph's addresses are stale.
+            close(sequence.feed([1]), full_pass(tiny.model, [*tokens, 1])[-1])
+        assert fake_gpu.cuda.downloaded == downloaded and fake_gpu.cuda.cudaGetDevice()[1] == 0
+    gc.collect()
+    assert not fake_gpu.cuda.leaks() and not fake_gpu.trt.alive
+
+
+def test_graphs_can_be_turned_off(tiny, engine, fake_gpu, monkeypatch):
+    monkeypatch.setenv("MDHA_CUDA_GRAPHS", "0")
+    with load(engine, "tensorrt") as model:
+        assert len(model.generate([1], 9).token_ids) == 9 and fake_gpu.cuda.launches == 0
+
+
+def test_each_corner_of_each_profile_runs_and_one_past_it_is_refused(tiny, engine):
+    manifest = open_bundle(engine).manifest
+    for shapes in profiles(manifest, "model"):
+        assert all(np.all(np.diff(sizes, axis=0) >= 0) for sizes in shapes.values())
+        assert len({tuple(size[0] for size in sizes) for name, sizes in shapes.items() if name != "window"}) == 1
+    with load(engine, "tensorrt") as model:
+        pool = model._decoding().pool
+        slots = [pool.acquire() for _ in range(4)]
+
+        def call(batch, length, window):
+            arrays = {name: np.zeros((batch, length), np.int64) for name in ("tokens", "select")}
+            arrays |= {name: np.zeros(batch, np.int64) for name in ("positions", "counts")}
+            return model._backend.run("model", arrays | {"window": np.arange(window)}, pool._bound(0, batch))
+
+        for (batch, length), window in itertools.product([(1, 1), (4, 1), (1, MAX_LENGTH)], [1, 2 * MAX_LENGTH]):
+            assert np.isfinite(call(batch, length, window)["logits"]).all()
+        with pytest.raises(BackendError, match="tokens with shape"):
+            call(1, MAX_LENGTH + 1, 9)
+        close(pool.step(slots[:1], [ids(3)])[0]["logits"][0], full_pass(tiny.model, ids(3))[-1])
+
+
+@pytest.mark.parametrize("call", ["cudaMemcpyAsync", "cudaGraphLaunch"])
+def test_a_failed_cuda_call_is_an_error_and_the_sequence_survives(tiny, engine, fake_gpu, call):
+    with load(engine, "tensorrt") as model, model.sequence() as sequence:
+        for token in ids(2 if call == "cudaMemcpyAsync" else 5):
+            sequence.feed([token])
+        fake_gpu.cuda.fail = call
+        with pytest.raises(BackendError, match=f"{call} failed with cudaErrorUnknown"):
+            sequence.feed([1])
+        fake_gpu.cuda.fail = None
+        close(sequence.feed([2]), full_pass(tiny.model, [*ids(sequence.length - 1), 2])[-1])
+
+
+@pytest.mark.parametrize(
+    "field, value, sides",
+    [("version", "1.2.3", f"1.2.3.*{tensorrt_rtx.__version__}"), ("targets", ["sm75"], "sm75.*sm89"), ("graph_hash", "0", "other weights")],
+)
+def test_a_mismatch_names_both_sides_before_deserialising(engine, fake_gpu, field, value, sides):
+    record = engine / "engines" / "rtx-sm89.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {field: value}))
+    with pytest.raises(BackendError, match=sides):
+        load(engine, "tensorrt")
+    assert fake_gpu.trt.deserialised == 0
+
+
+def test_an_altered_plan_is_never_deserialised(engine, fake_gpu):
+    (plan,) = engine.glob("engines/*.engine")
+    plan.write_bytes(plan.read_bytes()[:-1])
+    with pytest.raises(BundleError, match="altered"):
+        load(engine, "tensorrt")
+    assert fake_gpu.trt.deserialised == 0
+
+
+def test_the_self_check_runs_once_per_machine_and_refuses_a_wrong_engine(engine, fake_gpu):
+    assert describe_bundle(engine)["engines"][0]["status"] == "built, not run here"
+    with load(engine) as model:
+        assert model.backend == "tensorrt"
+    runs, fake_gpu.trt.damage = fake_gpu.trt.runs, 0.01
+    load(engine).close()
+    assert fake_gpu.trt.runs == runs > 50
+    assert describe_bundle(engine)["engines"][0]["status"] == "passed here"
+    fake_gpu.cuda.driver += 10
+    for _ in range(2):
+        with pytest.raises(ParityError, match=r"layer 1, convolution.*will not serve"):
+            load(engine)
+
+
+def test_cuda_fails_when_onnxruntime_would_carry_on_on_the_cpu(tiny, fake_gpu):
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("mdha.runtime.backends.gpu.cuda_runtime", lambda: cudart)
+            list_gpus()
+        pytest.skip("this machine has a GPU")
+    except BackendError:
+        pass
+    with pytest.raises(BackendError, match=r"cuda back end is unavailable.*CUDA"):
+        load(tiny.path, "cuda")
+
+
+@pytest.mark.parametrize("backend", ["cuda", "tensorrt"])
+def test_without_a_gpu_asking_fails_and_auto_says_why(tiny, no_gpu, backend):
+    build(tiny.path, archs=["sm89"])
+    with pytest.raises(BackendError, match="no NVIDIA GPU"):
+        load(tiny.path, backend)
+    with load(tiny.path) as model:
+        assert model.backend == "cpu" and "no NVIDIA GPU" in model.backend_reason and backend in model.backend_reason
+
+
+def test_doctor_names_clashing_wheels(monkeypatch, no_gpu):
+    assert not any("clash" in line for line in doctor.diagnose()["advice"])
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [SimpleNamespace(version="1.0")])
+    assert any("clash" in line and "pip uninstall" in line for line in doctor.diagnose()["advice"])

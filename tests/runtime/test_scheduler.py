@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+
+from mdha import BackendError
+from mdha.runtime.prefix_cache import BLOCK
+from mdha.runtime.sampling import Sampling
+from tests.support import models
+from tests.support.models import close, ids
+
+
+@pytest.fixture(scope="module")
+def long(exported):
+    return exported("long", lambda: models.decoder(max_length=400), max_batch=4)
+
+
+def submit(model, prompt, max_tokens=3):
+    request, updates = model._request(prompt, Sampling(max_tokens, logprobs=0)), []
+    request.listener = updates.append
+    model._decoding().submit(request)
+    return request, updates
+
+
+def drain(model):
+    scheduler = model._decoding()
+    while scheduler.waiting or scheduler.running:
+        scheduler.tick()
+    assert scheduler.pool.in_use == 0
+
+
+def cached_tokens(model, source, prompt):
+    """Runs the prompt, holds the result to the source model, and says how much came from the cache."""
+    request, updates = submit(model, prompt)
+    drain(model)
+    logits = models.full_pass(source, prompt + request.generated[:-1])[len(prompt) - 1 :]
+    assert request.generated == logits.argmax(1).tolist()
+    close([update.logprob for update in updates], logits.max(1) - np.logaddexp.reduce(logits, 1))
+    return request.cached_tokens
+
+
+@pytest.mark.parametrize("shared", [1, BLOCK - 1, BLOCK, BLOCK + 1])
+def test_a_shared_prefix_is_reused_by_the_block_and_then_whole(long, on_backend, shared):
+    model, prefix = on_backend(long.path, prefix_cache_bytes=2**24), ids(shared)
+    counts = [cached_tokens(model, long.model, [*prefix, first, 9, 9]) for first in (1, 2, 3)]
+    assert counts == [0, shared // BLOCK * BLOCK, shared]
+
+
+def test_replays_and_extensions_reuse_everything_and_spoil_nothing(long, on_backend):
+    model, prompt = on_backend(long.path, prefix_cache_bytes=2**24), ids(300)
+    unlikely = np.argsort(models.full_pass(long.model, prompt)[-1])[:2].tolist()
+    endings = [[], [], unlikely[:1], unlikely[1:], unlikely[:1], []]
+    assert [cached_tokens(model, long.model, prompt + end) for end in endings] == [0, 300, 300, 300, 301, 300]
+    answer = model.generate(prompt, 6).token_ids
+    assert cached_tokens(model, long.model, [*prompt, *answer, 5]) == 305
+
+
+def test_the_cache_stays_within_its_budget(long, on_backend):
+    model = on_backend(long.path, prefix_cache_bytes=200_000)
+    for seed in range(8):
+        assert cached_tokens(model, long.model, ids(100, seed)) == 0
+        assert 0 < model._decoding().cache.size <= 200_000
+    assert [cached_tokens(model, long.model, ids(100, seed)) for seed in (7, 0)] == [100, 0]
+
+
+def test_decoding_goes_on_while_a_long_prompt_is_read(long, on_backend):
+    model = on_backend(long.path)
+    short, _ = submit(model, ids(3), 9)
+    late, _ = submit(model, ids(390))
+    for _ in range(2):
+        model._decoding().tick()
+    assert (len(short.generated), len(late.generated)) == (2, 0)
+    drain(model)
+    assert late.generated == model.generate(ids(390), 3).token_ids
+
+
+def test_cancelling_at_any_stage_frees_the_slot_and_harms_nobody(long, on_backend):
+    model = on_backend(long.path)
+    scheduler = model._decoding()
+    kept, decoding, prefilling, _, queued = (submit(model, ids(n, n), 8)[0] for n in (4, 5, 390, 6, 7))
+    for _ in range(2):
+        scheduler.tick()
+    assert decoding.generated and not prefilling.generated and queued in scheduler.waiting
+    for request in (decoding, prefilling, queued):
+        scheduler.cancel(request)
+    drain(model)
+    assert len(decoding.generated) == 2 and not prefilling.generated and not queued.generated
+    assert kept.generated == model.generate(ids(4, 4), 8).token_ids
+
+
+def test_a_nan_row_fails_alone_and_is_never_cached(long, on_backend):
+    model = on_backend(long.path, prefix_cache_bytes=2**24)
+    scheduler = model._decoding()
+    (healthy, _), (_, updates) = submit(model, ids(4), 8), submit(model, ids(5, 1), 2)
+    scheduler.tick()
+    bank = next(bank for bank in scheduler.pool._banks if bank.update == "replace")
+    scheduler.pool.backend.memory.upload(view := bank.slots(1, 1), np.full(view.size // 4, np.nan, np.float32))
+    drain(model)
+    assert isinstance(updates[-1].error, BackendError) and "not finite" in str(updates[-1].error)
+    assert healthy.generated == model.generate(ids(4), 8).token_ids
+    assert cached_tokens(model, long.model, [*ids(5, 1), updates[0].token, 1]) == 5
+
+
+def test_an_abandoned_stream_gives_its_slot_back(long, on_backend):
+    model = on_backend(long.path)
+    for _ in range(6):
+        next(model.stream(ids(3), 50))
+    assert len([model.sequence() for _ in range(4)]) == 4
