@@ -13,7 +13,8 @@ from typing import Any
 from mdha.errors import BackendError, MdhaError
 from mdha.export.network import Parsed, parse_graph
 from mdha.plugins import causal_conv
-from mdha.runtime.backends.gpu import select_gpu
+from mdha.plugins.kernel import check_compiler
+from mdha.runtime.backends.gpu import list_gpus, select_gpu
 from mdha.runtime.bundle import Bundle, file_hash
 from mdha.runtime.engines import EngineRecord, import_tensorrt, profiles
 from mdha.runtime.manifest import Manifest
@@ -117,6 +118,7 @@ def build_plans(bundle: Bundle, record: EngineRecord, work: Path, device: int, s
     if record.flavour == "tensorrt":
         select_gpu(device)
     if options.plugin:
+        check_compiler(list_gpus()[0])
         arch = "80" if options.hardware_compatibility == "ampere_plus" else record.targets[0][2:]
         causal_conv.register(trt, importlib.import_module("tensorrt.plugin"), f"compute_{arch}")
     for graph in bundle.manifest.graphs:

@@ -75,7 +75,7 @@ def _extra_bytes(rounded: Rounded | None) -> float:
 
 
 def _narrowest(matrix: Matrix, precision: str) -> str:
-    """Gather takes neither int4 nor fp8, and int4 needs whole blocks."""
+    """onnxruntime's Gather takes neither int4 nor fp8, and int4 needs whole blocks."""
     if precision == "fp8":
         return "float" if matrix.lookups else "fp8"
     inputs = array_of(matrix.value).shape[matrix.by_row]
@@ -90,7 +90,7 @@ def _rounded(matrix: Matrix, format: str, moments: dict[Key, Moments]) -> Rounde
 
 
 def _write(matrix: Matrix, rounded: Rounded) -> None:
-    """MatMul(x, W) -> MatMul(x, DequantizeLinear(codes, scales)), and Gather(W, ids) -> a scaled Gather of codes."""
+    """W -> DequantizeLinear(codes, scales), once for each use, as TensorRT fuses it into its one reader."""
     graph, inputs = matrix.value.graph, rounded.codes.shape[1]
     assert graph is not None
     block = None if rounded.format == "fp8" else block_size(inputs)
@@ -100,17 +100,8 @@ def _write(matrix: Matrix, rounded: Rounded) -> None:
     layout = {"axis": int(matrix.by_row), "block_size": block} if block else {"axis": 1 - matrix.by_row}
     for node, index in matrix.value.uses():
         op = Builder()
-        if node in matrix.lookups:
-            rows, steps = (op("Gather", table, inputs_of(node)[1]) for table in (codes, scales))
-            steps = (
-                op("Gather", steps, np.arange(inputs) // block, axis=-1)
-                if block
-                else op("Unsqueeze", steps, [-1])
-            )
-            op.replace(node, [op("Mul", op("Cast", rows, to=ir.DataType.FLOAT), steps)])
-        else:
-            node.replace_input_with(index, op("DequantizeLinear", codes, scales, **layout))
-            op.insert_before(node, f"{node.name}/weight")
+        node.replace_input_with(index, op("DequantizeLinear", codes, scales, **layout))
+        op.insert_before(node, f"{node.name}/weight")
 
 
 def _stored_codes(matrix: Matrix, rounded: Rounded) -> np.ndarray:

@@ -84,7 +84,13 @@ def trace(
                 input_names=[spec.name for spec in specs],
                 output_names=outputs,
                 verbose=False,
+                optimize=False,
             )
+            assert converted is not None
+            _fold_weights(
+                converted.model
+            )  # Before the optimiser, which would copy them and lose their names.
+            converted.optimize()
     except MdhaError:
         raise
     except Exception as error:  # tracing runs the user's code
@@ -94,13 +100,13 @@ def trace(
         raise InputError(
             f"torch.export cannot trace this model: {type(cause).__name__}: {brief(cause)}"
         ) from error
-    assert converted is not None
     model = converted.model
     _name_axes(model, specs)
     _apply_names(model)
     _fold_weights(model)
+    for name, value in list(model.graph.initializers.items()):
+        value.name = name.removeprefix("model.") if name.count(".") > 1 else name
     ClearMetadataAndDocStringPass()(model)  # Stack traces would put the user's paths in the bundle.
-    tidy(model)
     model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "mdha", __version__
     return model
 
@@ -145,8 +151,7 @@ def _fold_weights(model: ir.Model) -> None:
         name, weight.name = weight.name, f"{weight.name}/unfolded"
         node.outputs[0].replace_all_uses_with(add_weight(model.graph, name, data))
         model.graph.remove(node, safe=True)
-    for name, value in list(model.graph.initializers.items()):
-        value.name = name.removeprefix("model.") if name.count(".") > 1 else name
+    tidy(model)
 
 
 def _transposed(tensor: ir.TensorProtocol, order: Sequence[int]) -> ir.TensorProtocol:

@@ -21,7 +21,6 @@ def register(trt: Any, trtp: Any, target: str) -> None:
         counts: trtp.TensorDesc,
         taps: trtp.TensorDesc,
         bias: trtp.TensorDesc,
-        kernel_size: int,
     ) -> tuple[trtp.TensorDesc, trtp.TensorDesc]:
         return x.like(), state.like()
 
@@ -32,11 +31,11 @@ def register(trt: Any, trtp: Any, target: str) -> None:
         counts: trtp.TensorDesc,
         taps: trtp.TensorDesc,
         bias: trtp.TensorDesc,
-        kernel_size: int,
         outputs: tuple[trtp.TensorDesc, trtp.TensorDesc],
         tactic: int,
     ) -> tuple[str, bytes, trtp.KernelLaunchParams, trtp.SymIntExprs]:
-        variant = Variant(formats[x.dtype], kernel_size)
+        # Not an attribute: TensorRT 10.16 and 11.1 cannot read an int one under NumPy 2.4.
+        variant = Variant(formats[x.dtype], int(taps.shape[0]))
         sizes = [x.shape_expr[axis] for axis in range(3)]
         parameters = trtp.KernelLaunchParams()
         parameters.grid_x = variant.blocks(*sizes)

@@ -32,17 +32,32 @@ class Variant:
         return (threads + (BLOCK_THREADS - 1)) // BLOCK_THREADS
 
 
-@cache
-def compile_kernel(variant: Variant, target: str) -> bytes:
-    """PTX for a target such as "compute_80", or machine code for one such as "sm_80"."""
+def _compiler() -> tuple[Any, list[int]]:
     try:
         from cuda.bindings import nvrtc
 
-        program = _checked(nvrtc.nvrtcCreateProgram(SOURCE.read_bytes(), SOURCE.name.encode(), 0, [], []))
+        return nvrtc, list(nvrtc.nvrtcVersion()[1:])
     except (ImportError, RuntimeError) as error:
         raise BackendError(
             f"the plugin needs NVRTC: pip install nvidia-cuda-nvrtc ({brief(error)})"
         ) from None
+
+
+def check_compiler(driver: str) -> None:
+    """A driver reads no PTX from a later CUDA release than its own, such as "13.0"."""
+    _, version = _compiler()
+    if version > [int(part) for part in driver.split(".")]:
+        raise BackendError(
+            f"NVRTC {version[0]}.{version[1]} writes PTX that this CUDA {driver} driver cannot read; "
+            f"pip install 'nvidia-cuda-nvrtc=={driver}.*', or update the driver"
+        )
+
+
+@cache
+def compile_kernel(variant: Variant, target: str) -> bytes:
+    """PTX for a target such as "compute_80", or machine code for one such as "sm_80"."""
+    nvrtc, _ = _compiler()
+    program = _checked(nvrtc.nvrtcCreateProgram(SOURCE.read_bytes(), SOURCE.name.encode(), 0, [], []))
 
     def fetch(what: str) -> bytes:
         data = b" " * _checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program))

@@ -110,7 +110,8 @@ def profiles(manifest: Manifest, graph: str) -> list[Shapes]:
     tables = [base]
     if manifest.generates and graph == "model":
         shapes |= {state.name: ["batch", *state.shape] for state in manifest.state}
-        tables = [base | {"batch": (1, 1, 1)}, base | {"length": (1, 1, 1), "selected": (1, 1, 1)}]
+        # With a length that is always 1, TensorRT-RTX 1.7 finds no fused attention kernel.
+        tables = [base | {"batch": (1, 1, 1)}, base | {"length": (1, 1, 2), "selected": (1, 1, 1)}]
 
     def sized(shape: list[int | str], table: dict[str, tuple[int, int, int]], which: int) -> list[int]:
         return [table[axis][which] if isinstance(axis, str) else axis for axis in shape]

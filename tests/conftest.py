@@ -63,6 +63,7 @@ def fake_gpu(monkeypatch):
     cuda = FakeCuda()
     trt = FakeTensorRT(cuda)
     monkeypatch.setattr("mdha.runtime.backends.gpu.cuda_runtime", lambda: cuda)
+    monkeypatch.setattr("mdha.runtime.backends.gpu.cuda_driver", lambda: cuda)
     monkeypatch.setattr("mdha.runtime.backends.tensorrt.import_tensorrt", lambda flavour: trt)
     yield SimpleNamespace(cuda=cuda, trt=trt)
     gc.collect()

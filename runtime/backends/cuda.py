@@ -12,12 +12,12 @@ from mdha.runtime.backends.gpu import Gpu, describe_gpu
 from mdha.runtime.backends.onnx import OnnxBackend, open_session
 from mdha.runtime.bundle import Bundle
 from mdha.runtime.graph.editing import tidy
-from mdha.runtime.graph.integer import fuse_integer_products
+from mdha.runtime.graph.integer import fuse_integer_products, gather_integer_rows
 
 PROVIDER, DEVICE_TYPE = "CUDAExecutionProvider", "cuda"
 _REMEDY = "pip install 'onnxruntime-gpu[cuda,cudnn]', and see `mdha doctor`"
 # Shape arithmetic belongs on the CPU. These do not.
-_HEAVY = {"Attention", "Conv", "FusedMatMul", "Gemm", "MatMul", "MatMulNBits", "TensorScatter"}
+_HEAVY = {"Attention", "Conv", "FusedMatMul", "GatherND", "Gemm", "MatMul", "MatMulNBits", "TensorScatter"}
 
 
 class CudaBackend(OnnxBackend):
@@ -36,6 +36,7 @@ class CudaBackend(OnnxBackend):
 
     def _lower(self, model: ir.Model) -> None:
         fuse_integer_products(model, quantise_activations=False)
+        gather_integer_rows(model)
         tidy(model)
 
     def _session(self, graph: str, model: ir.Model, options: Any) -> Any:

@@ -19,6 +19,12 @@ def cuda_runtime() -> Any:
     return runtime
 
 
+def cuda_driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
 def _checked(function: Any, *arguments: Any) -> Any:
     status, *results = function(*arguments)
     if status:
@@ -72,23 +78,23 @@ class Gpu:
     alignment = 256
 
     def __init__(self, index: int) -> None:
-        self.cuda, self.index = cuda_runtime(), index
+        self.cuda, self._driver, self.index = cuda_runtime(), cuda_driver(), index
         self._buffers: set[Buffer] = set()
         self._stream = self.call("cudaStreamCreateWithFlags", self.cuda.cudaStreamNonBlocking)
         self.stream = int(self._stream)
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """The current device belongs to the thread, and other libraries rely on it too."""
-        before = _checked(self.cuda.cudaGetDevice)
-        if before == self.index:
-            yield
-            return
+        """Makes this GPU the thread's, then puts back the context that other libraries left there.
+
+        Putting back the device instead would start a context on GPU 0 from any new thread.
+        """
+        before = _checked(self._driver.cuCtxGetCurrent)
         select_gpu(self.index)
         try:
             yield
         finally:
-            select_gpu(before)
+            _checked(self._driver.cuCtxSetCurrent, before)
 
     def call(self, name: str, *arguments: Any) -> Any:
         with self.current():
@@ -142,7 +148,8 @@ class Gpu:
         """One 2D copy for each index of the shorter axis."""
         if not source.size:
             return
-        loop, rows = (0, 1) if source.shape[0] <= source.shape[1] else (1, 0)
+        too_wide = max(source.strides[0], target.strides[0]) >= 2**31  # for a pitch
+        loop, rows = (0, 1) if source.shape[0] <= source.shape[1] or too_wide else (1, 0)
         kind = self.cuda.cudaMemcpyKind.cudaMemcpyDefault
         for index in range(source.shape[loop]):
             to, start = (

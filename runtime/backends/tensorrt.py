@@ -2,12 +2,14 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from mdha.errors import BackendError, BundleError, UnavailableError
+from mdha.errors import BackendError, BundleError, UnavailableError, brief
 from mdha.runtime.backends.base import Arrays, Backend, Bindings
 from mdha.runtime.backends.gpu import Gpu, describe_gpu
 from mdha.runtime.backends.tensorrt_runner import Runner
@@ -31,7 +33,7 @@ class TensorRTBackend(Backend):
         self._runners: dict[str, Runner] = {}
         self.memory = self._gpu = Gpu(device)
         try:
-            with self._gpu.current():
+            with self._calling():
                 self._runtime = trt.Runtime(_logger(trt))
                 if record.options.version_compatible:
                     self._runtime.engine_host_code_allowed = True
@@ -47,8 +49,18 @@ class TensorRTBackend(Backend):
             raise
 
     def run(self, graph: str, arrays: Arrays, state: Bindings | None = None) -> dict[str, np.ndarray]:
-        with self._gpu.current():
+        with self._calling():
             return self._runners[graph].run(arrays, state)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        with self._gpu.current():
+            try:
+                yield
+            except BackendError:
+                raise
+            except RuntimeError as error:
+                raise BackendError(f"TensorRT failed: {brief(error)}") from None
 
     def bucket(self, size: int, least: int) -> int:
         """Powers of two, as a CUDA graph serves one shape."""

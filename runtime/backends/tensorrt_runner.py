@@ -107,9 +107,9 @@ class Runner:
 
     def _context(self, profile: int) -> Any:
         context = _required(self._engine.create_execution_context(self._configs[profile]), "create a context")
-        _required(
-            context.set_optimization_profile_async(profile, self._gpu.stream), f"select profile {profile}"
-        )
+        context.set_optimization_profile_async(
+            profile, self._gpu.stream
+        )  # It raises where others return False.
         context.set_device_memory(self._scratch.address, self._scratch.size)
         return context
 

@@ -9,13 +9,14 @@ import onnx_ir as ir
 from mdha.runtime.graph.blocks import DOMAIN, expand, lift
 from mdha.runtime.graph.editing import Builder, attributes_of, inputs_of, made_by, nodes_of
 from mdha.runtime.graph.emulation import emulate_narrow_floats
-from mdha.runtime.graph.integer import fuse_integer_products
+from mdha.runtime.graph.integer import fuse_integer_products, gather_integer_rows
 
 
 def lower_for_cpu(model: ir.Model) -> dict[str, int]:
     lift(model)
     sites = {
         "integer products": fuse_integer_products(model, quantise_activations=True),
+        "integer lookups": gather_integer_rows(model),
         "emulated roundings": emulate_narrow_floats(model),
         "fused convolutions": fuse_convolutions(model),
         "fused attentions": fuse_attentions(model),

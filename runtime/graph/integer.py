@@ -1,4 +1,4 @@
-"""DequantizeLinear, MatMul and the bias's Add -> one MatMulNBits, which reads the integers directly."""
+"""Rewrites that let onnxruntime read integer weights directly, with no dequantised copy."""
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +18,10 @@ _BITS = {ir.DataType.INT8: 8, ir.DataType.INT4: 4}
 
 
 def fuse_integer_products(model: ir.Model, quantise_activations: bool) -> int:
-    """Activations are quantised per row and block, so a row never depends on its batch neighbours."""
+    """DequantizeLinear, MatMul and the bias's Add -> MatMulNBits.
+
+    Activations are quantised per row and block, so a row never depends on its batch neighbours.
+    """
     count = 0
     for node in nodes_of(model, "MatMul"):
         x, weight = node.inputs
@@ -54,6 +57,28 @@ def fuse_integer_products(model: ir.Model, quantise_activations: bool) -> int:
             accuracy_level=4 if quantise_activations else 0,
         )
         op.replace(last, [product])
+        count += 1
+    return count
+
+
+def gather_integer_rows(model: ir.Model) -> int:
+    """Gather(DequantizeLinear(codes, scales), ids) -> Gather(codes, ids) * Gather(scales, ids)."""
+    count = 0
+    for node in nodes_of(model, "Gather"):
+        dequantise = made_by(node.inputs[0], "DequantizeLinear")
+        if dequantise is None or len(dequantise.inputs) != 2 or attributes_of(node).get("axis", 0):
+            continue
+        (codes, scales), settings = inputs_of(dequantise), attributes_of(dequantise)
+        block = settings.get("block_size")
+        if codes.dtype != ir.DataType.INT8 or settings.get("axis") != int(bool(block)):
+            continue
+        op = Builder()
+        rows, steps = (op("Gather", table, node.inputs[1]) for table in (codes, scales))
+        if block:
+            steps = op("Gather", steps, np.arange(codes.shape[1]) // block, axis=-1)
+        else:
+            steps = op("Unsqueeze", steps, [-1])
+        op.replace(node, [op("Mul", op("Cast", rows, to=ir.DataType.FLOAT), steps)])
         count += 1
     return count
 

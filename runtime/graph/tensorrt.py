@@ -62,7 +62,6 @@ def insert_plugin(model: ir.Model) -> int:
             f"{NAMESPACE}::{NAME}",
             2,
             *(x, state, op("Cast", counts, to=ir.DataType.INT32), taps, bias),
-            kernel_size=len(by_tap),
             plugin_namespace=NAMESPACE,
             aot=1,
         )

@@ -31,7 +31,8 @@ class Comparison:
         self._runs = list(zip(cases, results, strict=True))
         traces = [case.expected["source"].traces for case in cases]
         self._typical = {
-            name: float(np.median(np.concatenate([found[name][:, -1] for found in traces]))) for name in traces[0]
+            name: float(np.median(np.concatenate([found[name][:, -1] for found in traces])))
+            for name in traces[0]
         }
         lowering = limits.activations if backend.quantises_activations else limits.lowering
         self._bounds = {"source": (limits.error, limits.state), "canonical": (lowering, lowering)}

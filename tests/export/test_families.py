@@ -16,7 +16,9 @@ from tests.support.oracle import Oracle
 
 FAMILIES = {name: lambda options=options: models.decoder(**options) for name, options in DECODERS.items()} | {
     "encoder, hidden": lambda: models.encoder(positions="alibi", kernel_size=4),
-    "encoder, embedding": lambda: models.encoder(output="embedding", positions="rotary", encoder_taps="causal"),
+    "encoder, embedding": lambda: models.encoder(
+        output="embedding", positions="rotary", encoder_taps="causal"
+    ),
     "encoder, scores": lambda: models.encoder(output="scores", labels=["no", "yes"], pooling="first"),
     "encoder-decoder": lambda: models.encoder_decoder(norm_placement="post", source_vocab_size=33),
     "vision": lambda: models.vision(activation="gelu"),
@@ -54,7 +56,9 @@ def test_a_padded_row_equals_the_row_alone(family, name):
     tokens = np.array([[*ids(4), -1, -1], [-1, *ids(2), -1, *ids(4)[2:]], [0] * 6])
     with load(family(name).path, "cpu") as model:
         (alone,) = model.run(tokens=[ids(4)]).values()
-        (padded,) = model.run(tokens=tokens, padding_mask=tokens * np.array([[1], [1], [0]]) - [[0], [0], [1]] < 0).values()
+        (padded,) = model.run(
+            tokens=tokens, padding_mask=tokens * np.array([[1], [1], [0]]) - [[0], [0], [1]] < 0
+        ).values()
     assert np.isfinite(padded).all()
     for row in (0, 1):
         close(padded[row][tokens[row] >= 0] if alone.ndim == 3 else padded[row], alone[0])

@@ -22,10 +22,14 @@ def test_the_canonical_graph_is_standard_with_grouped_convolutions(tiny):
     path = str(tiny.path / "model.onnx")
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path)
-    assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 24)] and not model.functions
+    assert [(opset.domain, opset.version) for opset in model.opset_import] == [
+        ("", 24)
+    ] and not model.functions
     shapes = {tensor.name: list(tensor.dims) for tensor in model.graph.initializer}
     convolutions = [node for node in model.graph.node if node.op_type == "Conv"]
-    assert [(shapes[x.input[1]], onnx.helper.get_node_attr_value(x, "group")) for x in convolutions] == [([72, 1, 3], 72)] * 2
+    assert [(shapes[x.input[1]], onnx.helper.get_node_attr_value(x, "group")) for x in convolutions] == [
+        ([72, 1, 3], 72)
+    ] * 2
     assert os.getcwd().encode() not in (tiny.path / "model.onnx").read_bytes()
 
 
@@ -95,7 +99,8 @@ def test_a_folder_with_the_users_files_is_never_replaced(tiny, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "options", [{"precision": "int3"}, {"max_length": 513}, {"max_batch": 0}, {"tolerances": {"k": 1}}, {"heads": 3}]
+    "options",
+    [{"precision": "int3"}, {"max_length": 513}, {"max_batch": 0}, {"tolerances": {"k": 1}}, {"heads": 3}],
 )
 def test_bad_options_are_refused(tmp_path, options):
     with pytest.raises(InputError):

@@ -26,10 +26,14 @@ FORMS = {
 
 
 class Labml(nn.Module):
-    def __init__(self, attention=primer_ez.MultiDConvHeadAttention, embedding=labml.EmbeddingsWithPositionalEncoding):
+    def __init__(
+        self, attention=primer_ez.MultiDConvHeadAttention, embedding=labml.EmbeddingsWithPositionalEncoding
+    ):
         super().__init__()
         ffn = feed_forward.FeedForward(32, 48, activation=primer_ez.SquaredReLU())
-        layer = labml.TransformerLayer(d_model=32, self_attn=attention(4, 32), feed_forward=ffn, dropout_prob=0)
+        layer = labml.TransformerLayer(
+            d_model=32, self_attn=attention(4, 32), feed_forward=ffn, dropout_prob=0
+        )
         self.src_embed, self.encoder = embedding(32, VOCAB, 40), labml.Encoder(layer, 2)
         self.generator = labml.Generator(VOCAB, 32)
         randomised(self)
@@ -56,7 +60,10 @@ def test_a_training_scripts_checkpoint_loads(prefix, tmp_path):
     theirs = Labml()
     state = {prefix + name: value for name, value in theirs.state_dict().items()}
     optimizer = {"state": {0: {"exp_avg": torch.zeros(3)}}}
-    torch.save({"step": 7, "loss": torch.tensor(1.0), "run": {"weights": state}, "optimizer": optimizer}, tmp_path / "x.pth")
+    torch.save(
+        {"step": 7, "loss": torch.tensor(1.0), "run": {"weights": state}, "optimizer": optimizer},
+        tmp_path / "x.pth",
+    )
     safetensors.torch.save_file(state, tmp_path / "x.safetensors")
     for name in ("x.pth", "x.safetensors"):
         close(full_pass(load_model(tmp_path / name), ids(9)), full_pass(theirs, ids(9)))
@@ -114,17 +121,33 @@ def test_saving_leaves_other_folders_alone(tmp_path):
         models.decoder().save(tmp_path)
 
 
-LLAMA = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 48, "vocab_size": VOCAB}
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA = {
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+    "intermediate_size": 48,
+    "vocab_size": VOCAB,
+}
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
 
 
 @pytest.mark.parametrize(
     "config",
     [
-        transformers.GPT2Config(n_embd=32, n_head=2, n_layer=2, vocab_size=VOCAB, bos_token_id=0, eos_token_id=0),
+        transformers.GPT2Config(
+            n_embd=32, n_head=2, n_layer=2, vocab_size=VOCAB, bos_token_id=0, eos_token_id=0
+        ),
         transformers.LlamaConfig(**LLAMA, num_key_value_heads=2, tie_word_embeddings=True),
         transformers.LlamaConfig(
-            **LLAMA, head_dim=8, attention_bias=True, rope_parameters={"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}
+            **LLAMA,
+            head_dim=8,
+            attention_bias=True,
+            rope_parameters={"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3},
         ),
     ],
     ids=["gpt2", "llama", "llama3"],
@@ -137,7 +160,9 @@ def test_hugging_face_decoders_keep_their_function(config, tmp_path):
 
 def test_hugging_face_vit_keeps_its_function(tmp_path):
     sizes = {name: size for name, size in LLAMA.items() if name != "vocab_size"}
-    theirs = randomised(transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, image_size=32, num_labels=5)))
+    theirs = randomised(
+        transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, image_size=32, num_labels=5))
+    )
     theirs.save_pretrained(tmp_path)
     pixels = torch.randn(2, 3, 32, 32)
     close(load_model(tmp_path)(pixels), theirs(pixels).logits)

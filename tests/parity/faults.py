@@ -25,7 +25,9 @@ def before(model, name, op_type, skip=0):
 
 
 def change(node, index, function):
-    node.replace_input_with(index, add_weight(node.graph, "faulty", np.array(function(array_of(node.inputs[index])))))
+    node.replace_input_with(
+        index, add_weight(node.graph, "faulty", np.array(function(array_of(node.inputs[index]))))
+    )
 
 
 def through(node, index, op_type, *operands):
@@ -95,7 +97,9 @@ def caches_swapped_when_read(model):
 
 @fault(2, "attention")
 def another_layers_cache(model):
-    before(model, "layers.2.attention", "Slice").replace_input_with(0, values_of(model)["layers.0.value.next"])
+    before(model, "layers.2.attention", "Slice").replace_input_with(
+        0, values_of(model)["layers.0.value.next"]
+    )
 
 
 @fault(1, "attention")
@@ -162,7 +166,9 @@ def one_wrong_quantisation_scale(model):
     """In fp32, the block of weights that the scale would cover."""
     product = before(model, "layers.1.projection", "MatMul")
     node = product.inputs[1].producer() or product
-    change(node, 1, lambda values: values * np.where(np.arange(values.shape[1]) == 5, 8, 1).astype(np.float32))
+    change(
+        node, 1, lambda values: values * np.where(np.arange(values.shape[1]) == 5, 8, 1).astype(np.float32)
+    )
 
 
 @fault(1, "feed-forward")
@@ -172,7 +178,11 @@ def nan_weight(model):
 
 @fault(None, "head")
 def logits_scaled(model):
-    append(values_of(model)["logits"].producer(), "Mul", add_weight(model.graph, "factor", np.array(1.1, np.float32)))
+    append(
+        values_of(model)["logits"].producer(),
+        "Mul",
+        add_weight(model.graph, "factor", np.array(1.1, np.float32)),
+    )
 
 
 @fault(None, "head")
@@ -200,12 +210,12 @@ def padding_counted(monkeypatch):
     monkeypatch.setattr(Pool, "_arrays", faulty)
 
 
-@fault(0, "attention", STATE_FAULTS)
-def window_one_short(monkeypatch):
+@fault(None, "embedding", STATE_FAULTS)
+def position_never_advances(monkeypatch):
     arrays = Pool._arrays
 
     def faulty(self, *arguments):
         found = arrays(self, *arguments)
-        return found | {"window": found["window"][: max(1, len(found["window"]) - 1)]}
+        return found | {"positions": 0 * found["positions"]}
 
     monkeypatch.setattr(Pool, "_arrays", faulty)

@@ -29,7 +29,13 @@ CONFIGS = st.fixed_dictionaries(
 STEPS = st.lists(st.lists(st.integers(0, 6), min_size=3, max_size=3), min_size=3, max_size=8)
 
 
-@settings(max_examples=10, derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=[HealthCheck.too_slow])
+@settings(
+    max_examples=10,
+    derandomize=True,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=[HealthCheck.too_slow],
+)
 @given(CONFIGS, st.lists(STEPS, min_size=3, max_size=3))
 def test_decoding_equals_the_oracle(config, schedules):
     model = models.decoder(**config)
@@ -43,7 +49,9 @@ def test_decoding_equals_the_oracle(config, schedules):
                 with closing(Pool(backend)) as pool:
                     slots = [pool.acquire() for _ in rows]
                     for sizes in steps:
-                        fed = {i: slice(slots[i].length, slots[i].length + n) for i, n in enumerate(sizes) if n}
+                        fed = {
+                            i: slice(slots[i].length, slots[i].length + n) for i, n in enumerate(sizes) if n
+                        }
                         chunks = [rows[i][span] for i, span in fed.items()]
                         results = pool.step([slots[i] for i in fed], chunks, list(map(len, chunks)))
                         for (i, span), result in zip(fed.items(), results, strict=True):

@@ -14,10 +14,11 @@ import tensorrt_rtx
 import torch
 import torch.nn.functional as F
 
+from mdha import BackendError
 from mdha.export import assert_parity, build
 from mdha.plugins import causal_conv
-from mdha.plugins.kernel import BLOCK_THREADS, SOURCE, Variant, compile_kernel
-from mdha.runtime.graph.editing import array_of, attributes_of, nodes_of
+from mdha.plugins.kernel import BLOCK_THREADS, SOURCE, Variant, check_compiler, compile_kernel
+from mdha.runtime.graph.editing import array_of, nodes_of
 from mdha.runtime.graph.tensorrt import lower_for_tensorrt
 from tests.support.bundles import copied, graph_of
 
@@ -29,15 +30,26 @@ GUARD = 64
 def host_library(variant):
     with tempfile.TemporaryDirectory() as folder:
         # A vector load from an unaligned address faults on a GPU, so it must trap here too.
-        flags = ["-std=c++17", "-shared", "-fPIC", "-O1", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+        flags = [
+            "-std=c++17",
+            "-shared",
+            "-fPIC",
+            "-O1",
+            "-fsanitize=alignment",
+            "-fsanitize-undefined-trap-on-error",
+        ]
         host = Path(__file__).with_name("host.cpp")
-        subprocess.run(["g++", *flags, *variant.defines, f"-I{SOURCE.parent}", host, "-o", f"{folder}/k.so"], check=True)
+        subprocess.run(
+            ["g++", *flags, *variant.defines, f"-I{SOURCE.parent}", host, "-o", f"{folder}/k.so"], check=True
+        )
         return ctypes.CDLL(f"{folder}/k.so")
 
 
 def on_cpu(variant, inputs, scalars, outputs):
     given, made = ((ctypes.c_void_p * len(x))(*(t.data_ptr() for t in x)) for x in (inputs, outputs))
-    host_library(variant).launch(variant.blocks(*scalars), BLOCK_THREADS, given, (ctypes.c_int * 3)(*scalars), made)
+    host_library(variant).launch(
+        variant.blocks(*scalars), BLOCK_THREADS, given, (ctypes.c_int * 3)(*scalars), made
+    )
 
 
 def on_gpu(variant, inputs, scalars, outputs):
@@ -52,8 +64,24 @@ def on_gpu(variant, inputs, scalars, outputs):
         gpu.transfer(addresses[-1], tensor.data_ptr(), tensor.nbytes)
     module = _checked(driver.cuModuleLoadData, compile_kernel(variant, f"sm_{arch[2:]}"))
     kernel = _checked(driver.cuModuleGetFunction, module, variant.name.encode())
-    values = (*addresses[:5], *scalars, *addresses[5:]), (*[ctypes.c_void_p] * 5, *[ctypes.c_int] * 3, *[ctypes.c_void_p] * 2)
-    _checked(driver.cuLaunchKernel, kernel, variant.blocks(*scalars), 1, 1, BLOCK_THREADS, 1, 1, 0, gpu.stream, values, 0)
+    values = (
+        (*addresses[:5], *scalars, *addresses[5:]),
+        (*[ctypes.c_void_p] * 5, *[ctypes.c_int] * 3, *[ctypes.c_void_p] * 2),
+    )
+    _checked(
+        driver.cuLaunchKernel,
+        kernel,
+        variant.blocks(*scalars),
+        1,
+        1,
+        BLOCK_THREADS,
+        1,
+        1,
+        0,
+        gpu.stream,
+        values,
+        0,
+    )
     for tensor, address in zip(outputs, addresses[5:], strict=True):
         gpu.transfer(tensor.data_ptr(), address, tensor.nbytes)
     gpu.close()
@@ -62,7 +90,10 @@ def on_gpu(variant, inputs, scalars, outputs):
 def run(launch, variant, x, state, counts, taps, bias, offset=0):
     """The outputs lie between guards, which must stay as they were."""
     blocks = [torch.full((t.numel() + 2 * GUARD,), 777, dtype=x.dtype) for t in (x, state)]
-    outputs = [block[GUARD + offset :][: t.numel()].view(t.shape) for block, t in zip(blocks, (x, state), strict=True)]
+    outputs = [
+        block[GUARD + offset :][: t.numel()].view(t.shape)
+        for block, t in zip(blocks, (x, state), strict=True)
+    ]
     launch(variant, [x, state, counts, taps, bias], list(x.shape), outputs)
     results = [output.clone() for output in outputs]
     for block, output in zip(blocks, outputs, strict=True):
@@ -84,9 +115,13 @@ def test_the_kernel_equals_conv1d(format, taps, launch):
             x, state, weight, bias = (torch.randn(shape).to(dtype) for shape in shapes)
             y, new = run(launch, Variant(format, taps), x, state, counts, weight, bias, offset)
             history = torch.cat([state, x], 1)
-            assert torch.equal(new, torch.stack([row[n : n + taps - 1] for row, n in zip(history, counts, strict=True)]))
+            assert torch.equal(
+                new, torch.stack([row[n : n + taps - 1] for row, n in zip(history, counts, strict=True)])
+            )
             if length:
-                exact = F.conv1d(history.double().mT, weight.double().T[:, None], bias.double(), groups=channels).mT
+                exact = F.conv1d(
+                    history.double().mT, weight.double().T[:, None], bias.double(), groups=channels
+                ).mT
                 # Half a unit in the last place: only the result is rounded, never the sum.
                 torch.testing.assert_close(y.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-6)
 
@@ -108,14 +143,19 @@ def plugin_launch(dtype, target, shape=(3, 11, 2304)):
     )
     causal_conv.register(tensorrt_rtx, trtp, target)
     tensors = [name for name, kind in found["register"].__annotations__.items() if kind is trtp.TensorDesc]
-    inputs = [SimpleNamespace(dtype=dtype, shape_expr=shape, like=lambda name=name: name) for name in tensors]
-    return tensors, found["register"](*inputs, 3), found["aot_impl"](*inputs, 3, (), 0)
+    inputs = [
+        SimpleNamespace(dtype=dtype, shape_expr=shape, shape=(3, shape[2]), like=lambda name=name: name)
+        for name in tensors
+    ]
+    return tensors, found["register"](*inputs), found["aot_impl"](*inputs, (), 0)
 
 
 @pytest.mark.parametrize("arch", [80, 90, 120])
 @pytest.mark.parametrize("format, dtype", [("Fp32", "FLOAT"), ("Fp16", "HALF"), ("Bf16", "BF16")])
 def test_it_compiles_with_the_arguments_that_the_plugin_passes(arch, format, dtype):
-    inputs, outputs, (name, ptx, launch, scalars) = plugin_launch(getattr(tensorrt_rtx.DataType, dtype), f"compute_{arch}")
+    inputs, outputs, (name, ptx, launch, scalars) = plugin_launch(
+        getattr(tensorrt_rtx.DataType, dtype), f"compute_{arch}"
+    )
     text = ptx.decode()
     parameters = re.findall(r"\.param \.(\w+)", re.search(rf"\.entry {name}\((.*?)\)", text, re.S)[1])
     assert parameters == ["u64"] * len(inputs) + ["u32"] * len(scalars) + ["u64"] * len(outputs)
@@ -123,6 +163,12 @@ def test_it_compiles_with_the_arguments_that_the_plugin_passes(arch, format, dty
     assert launch.grid_x == Variant(format, 3).blocks(3, 11, 2304)
     assert f".target sm_{arch}" in text and re.search(r"ld\.global\S*\.(v4\.[fbu]32|v2\.[bu]64)", text)
     assert compile_kernel(Variant(format, 3), f"sm_{arch}").startswith(b"\x7fELF")
+
+
+def test_ptx_that_the_driver_could_not_read_is_refused():
+    check_compiler("99.0")
+    with pytest.raises(BackendError, match=r"nvidia-cuda-nvrtc==12\.9"):
+        check_compiler("12.9")
 
 
 def test_the_rewrite_feeds_the_kernel_what_the_graph_computed(tiny):
@@ -135,7 +181,7 @@ def test_the_rewrite_feeds_the_kernel_what_the_graph_computed(tiny):
     ]
     x, conv = torch.randn(1, 5, 72), tiny.model.layers[1].attention.conv
     weights = (torch.tensor(array_of(value)) for value in node.inputs[3:])
-    variant, counts = Variant("Fp32", attributes_of(node)["kernel_size"]), torch.tensor([5], dtype=torch.int32)
+    variant, counts = Variant("Fp32", 3), torch.tensor([5], dtype=torch.int32)
     y, _ = run(on_cpu, variant, x, torch.zeros(1, 2, 72), counts, *weights)
     torch.testing.assert_close(y, F.conv1d(F.pad(x.mT, (2, 0)), conv.weight, conv.bias, groups=72).mT)
 

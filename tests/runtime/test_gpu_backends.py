@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tensorrt_rtx
+from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
 
 from mdha import BackendError, BundleError, ParityError
@@ -29,7 +30,9 @@ from tests.support.models import MAX_LENGTH, close, full_pass, ids
 def engine(tiny, fake_gpu, tmp_path, monkeypatch):
     """A bundle with an engine that this test may change, on a machine that has checked nothing yet."""
     build(tiny.path, archs=["sm89"])
-    path = shutil.copytree(tiny.path, tmp_path / "bundle", ignore=shutil.ignore_patterns("rtx-[!s]*", "*sm80*"))
+    path = shutil.copytree(
+        tiny.path, tmp_path / "bundle", ignore=shutil.ignore_patterns("rtx-[!s]*", "*sm80*")
+    )
     fake_gpu.trt.add(path)
     monkeypatch.setenv("MDHA_CACHE", str(tmp_path / "cache"))
     return path
@@ -43,12 +46,14 @@ def no_gpu(monkeypatch):
 
 
 def test_the_cuda_stand_in_has_the_real_names_and_arguments():
-    names = [name for name in vars(FakeCuda) if name.startswith("cuda")]
+    names = [name for name in vars(FakeCuda) if name.startswith("cu")]
     assert len(names) > 20
     for name in names:
-        ours, theirs = getattr(FakeCuda(), name), getattr(cudart, name)
+        ours, theirs = getattr(FakeCuda(), name), getattr(cudart if name.startswith("cuda") else driver, name)
         if inspect.ismethod(ours):
-            assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters), name
+            assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters), (
+                name
+            )
 
 
 @pytest.mark.parametrize("name", ["Runtime", "ICudaEngine", "IExecutionContext", "IRuntimeConfig"])
@@ -58,7 +63,9 @@ def test_the_tensorrt_stand_in_has_the_real_names_and_arguments(name):
             theirs = getattr(getattr(tensorrt_rtx, name), member)
             if inspect.isfunction(ours):
                 overloads = re.findall(rf"{member}\((self.*)\) ->", theirs.__doc__)
-                assert list(inspect.signature(ours).parameters) in [re.findall(r"(?:^|, )(\w+): ", x) for x in overloads], member
+                assert list(inspect.signature(ours).parameters) in [
+                    re.findall(r"(?:^|, )(\w+): ", x) for x in overloads
+                ], member
 
 
 def test_decode_steps_replay_graphs_and_state_stays_on_the_device(tiny, engine, fake_gpu):
@@ -68,7 +75,8 @@ def test_decode_steps_replay_graphs_and_state_stays_on_the_device(tiny, engine, 
         assert fake_gpu.cuda.launches - launches == 17
         with model.sequence():  # The state moves, so the graph's addresses are stale.
             close(sequence.feed([1]), full_pass(tiny.model, [*tokens, 1])[-1])
-        assert fake_gpu.cuda.downloaded == downloaded and fake_gpu.cuda.cudaGetDevice()[1] == 0
+        assert fake_gpu.cuda.downloaded == downloaded and fake_gpu.cuda.started == {1}
+        assert fake_gpu.cuda.cuCtxGetCurrent()[1] is None
     gc.collect()
     assert not fake_gpu.cuda.leaks() and not fake_gpu.trt.alive
 
@@ -83,20 +91,29 @@ def test_each_corner_of_each_profile_runs_and_one_past_it_is_refused(tiny, engin
     manifest = open_bundle(engine).manifest
     for shapes in profiles(manifest, "model"):
         assert all(np.all(np.diff(sizes, axis=0) >= 0) for sizes in shapes.values())
-        assert len({tuple(size[0] for size in sizes) for name, sizes in shapes.items() if name != "window"}) == 1
+        assert (
+            len({tuple(size[0] for size in sizes) for name, sizes in shapes.items() if name != "window"}) == 1
+        )
     with load(engine, "tensorrt") as model:
         pool = model._decoding().pool
         slots = [pool.acquire() for _ in range(4)]
 
-        def call(batch, length, window):
+        def arrays_of(batch, length, window):
             arrays = {name: np.zeros((batch, length), np.int64) for name in ("tokens", "select")}
             arrays |= {name: np.zeros(batch, np.int64) for name in ("positions", "counts")}
-            return model._backend.run("model", arrays | {"window": np.arange(window)}, pool._bound(0, batch))
+            return arrays | {"window": np.arange(window)}
 
-        for (batch, length), window in itertools.product([(1, 1), (4, 1), (1, MAX_LENGTH)], [1, 2 * MAX_LENGTH]):
+        def call(batch, length, window):
+            return model._backend.run("model", arrays_of(batch, length, window), pool._bound(0, batch))
+
+        for (batch, length), window in itertools.product(
+            [(1, 1), (4, 1), (1, MAX_LENGTH)], [1, 2 * MAX_LENGTH]
+        ):
             assert np.isfinite(call(batch, length, window)["logits"]).all()
         with pytest.raises(BackendError, match="tokens with shape"):
             call(1, MAX_LENGTH + 1, 9)
+        with pytest.raises(BackendError, match="infer_shapes"):
+            model._backend.run("model", arrays_of(2, 1, 9), pool._bound(0, 1))
         close(pool.step(slots[:1], [ids(3)])[0]["logits"][0], full_pass(tiny.model, ids(3))[-1])
 
 
@@ -114,7 +131,11 @@ def test_a_failed_cuda_call_is_an_error_and_the_sequence_survives(tiny, engine, 
 
 @pytest.mark.parametrize(
     "field, value, sides",
-    [("version", "1.2.3", f"1.2.3.*{tensorrt_rtx.__version__}"), ("targets", ["sm75"], "sm75.*sm89"), ("graph_hash", "0", "other weights")],
+    [
+        ("version", "1.2.3", f"1.2.3.*{tensorrt_rtx.__version__}"),
+        ("targets", ["sm75"], "sm75.*sm89"),
+        ("graph_hash", "0", "other weights"),
+    ],
 )
 def test_a_mismatch_names_both_sides_before_deserialising(engine, fake_gpu, field, value, sides):
     record = engine / "engines" / "rtx-sm89.json"
@@ -164,7 +185,11 @@ def test_without_a_gpu_asking_fails_and_auto_says_why(tiny, no_gpu, backend):
     with pytest.raises(BackendError, match="no NVIDIA GPU"):
         load(tiny.path, backend)
     with load(tiny.path) as model:
-        assert model.backend == "cpu" and "no NVIDIA GPU" in model.backend_reason and backend in model.backend_reason
+        assert (
+            model.backend == "cpu"
+            and "no NVIDIA GPU" in model.backend_reason
+            and backend in model.backend_reason
+        )
 
 
 def test_doctor_names_clashing_wheels(monkeypatch, no_gpu):

@@ -27,6 +27,7 @@ class FakeCuda:
     def __init__(self):
         self._thread, self._handles = threading.local(), itertools.count(1)
         self._memory, self._freed, self._streams, self._graphs = {}, [], {}, {}
+        self.started = set()
         self.arch, self.driver, self.fail, self.launches, self.downloaded = (8, 9), 13000, None, 0, 0
 
     def __getattribute__(self, name):
@@ -43,7 +44,7 @@ class FakeCuda:
         return [*self._memory, *self._streams, *self._graphs]
 
     def device_bytes(self, address, size):
-        assert self._kind(address, size) == self.cudaGetDevice()[1], "not live memory of the current device"
+        assert self._kind(address, size) == self.cuCtxGetCurrent()[1], "not live memory of the current device"
         return bytes_at(address, size)
 
     def enqueue(self, stream, work):
@@ -54,7 +55,7 @@ class FakeCuda:
         return self._stream(stream).captured is not None
 
     def _stream(self, stream):
-        assert self._streams[stream].device == self.cudaGetDevice()[1], "the stream is another device's"
+        assert self._streams[stream].device == self.cuCtxGetCurrent()[1], "the stream is another device's"
         return self._streams[stream]
 
     def _kind(self, address, size):
@@ -62,7 +63,9 @@ class FakeCuda:
             if start <= address < start + length:
                 assert address + size <= start + length, "past the end of an allocation"
                 return kind
-        assert not any(start <= address < start + length for start, length, _ in self._freed), "use after free"
+        assert not any(start <= address < start + length for start, length, _ in self._freed), (
+            "use after free"
+        )
         return "pageable"
 
     def _allocate(self, size, kind):
@@ -92,16 +95,22 @@ class FakeCuda:
         properties.name, (properties.major, properties.minor) = b"Stand-in GPU".ljust(256, b"\0"), self.arch
         return OK, properties
 
-    def cudaGetDevice(self):
-        return OK, getattr(self._thread, "device", 0)
-
     def cudaSetDevice(self, device):
+        self.started.add(device)
         self._thread.device = device
+        return (OK,)
+
+    def cuCtxGetCurrent(self):
+        """A device's index stands for its context. A new thread has none."""
+        return OK, getattr(self._thread, "device", None)
+
+    def cuCtxSetCurrent(self, ctx):
+        self._thread.device = ctx
         return (OK,)
 
     def cudaStreamCreateWithFlags(self, flags):
         handle = next(self._handles)
-        self._streams[handle] = SimpleNamespace(queue=[], captured=None, device=self.cudaGetDevice()[1])
+        self._streams[handle] = SimpleNamespace(queue=[], captured=None, device=self.cuCtxGetCurrent()[1])
         return OK, handle
 
     def cudaStreamDestroy(self, stream):
@@ -115,7 +124,7 @@ class FakeCuda:
         return (OK,)
 
     def cudaMalloc(self, size):
-        return self._allocate(size, self.cudaGetDevice()[1])
+        return self._allocate(size, self.cuCtxGetCurrent()[1])
 
     def cudaMallocHost(self, size):
         return self._allocate(size, "pinned")
@@ -138,7 +147,9 @@ class FakeCuda:
         assert kind == real.cudaMemcpyKind.cudaMemcpyDefault and 0 < width <= min(dpitch, spitch)
 
         def work():
-            to, _ = (self._kind(at, pitch * (height - 1) + width) for at, pitch in ((dst, dpitch), (src, spitch)))
+            to, _ = (
+                self._kind(at, pitch * (height - 1) + width) for at, pitch in ((dst, dpitch), (src, spitch))
+            )
             self.downloaded += width * height * (to == "pageable")
             for row in range(height):
                 assert abs(dst + row * dpitch - src - row * spitch) >= width, "overlapping copy"

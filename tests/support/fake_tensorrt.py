@@ -110,13 +110,21 @@ class IExecutionContext:
 
     def set_input_shape(self, name, shape):
         least, _, most = self._profile[name]
-        if len(shape) != len(least) or not all(a <= n <= b for a, n, b in zip(least, shape, most, strict=True)):
+        if len(shape) != len(least) or not all(
+            a <= n <= b for a, n, b in zip(least, shape, most, strict=True)
+        ):
             return False
         self._shapes[name] = tuple(shape)
         self._changes += 1
         return True
 
     def infer_shapes(self):
+        sizes = {}
+        for name, shape in self._shapes.items():
+            for axis, size in enumerate(shape):
+                label = self._replay.inputs[name].get_dimension_name(axis)
+                if label and sizes.setdefault(label, size) != size:
+                    raise RuntimeError("infer_shapes error code: -1")
         return [name for name in self._replay.inputs if name not in self._shapes]
 
     def get_tensor_shape(self, name):
@@ -158,20 +166,21 @@ class IExecutionContext:
         for output in replay.outputs:
             shared = [name for name in replay.inputs if self._addresses[name] == self._addresses[output]]
             assert shared == [replay.aliases[output]] if output in replay.aliases else not shared, output
-        sizes = {}
-        for name, tensor in replay.inputs.items():
-            for axis, size in enumerate(self._shapes[name]):
-                if label := tensor.get_dimension_name(axis):
-                    assert sizes.setdefault(label, size) == size, f"two sizes for {label}"
         if cuda.capturing(stream):
             assert self._ran_at == self._changes, "captured without an ordinary run at these shapes"
         self._ran_at = self._changes
         frozen = SimpleNamespace(changes=self._changes, context=weakref.ref(self))
-        shapes, addresses, types = dict(self._shapes), dict(self._addresses), {x: self._dtype(x) for x in self._addresses}
+        shapes, addresses, types = (
+            dict(self._shapes),
+            dict(self._addresses),
+            {x: self._dtype(x) for x in self._addresses},
+        )
 
         def work():
             context = frozen.context()
-            assert context and context._changes == frozen.changes, "the context changed or died under its work"
+            assert context and context._changes == frozen.changes, (
+                "the context changed or died under its work"
+            )
             assert context._engine() and context._engine()._runtime(), "the engine or runtime died first"
             cuda.device_bytes(context._scratch, _SCRATCH_BYTES)
 
@@ -180,8 +189,12 @@ class IExecutionContext:
                 return data.view(types[name]).reshape(shape)
 
             library.runs += 1
-            for name, result in replay({name: array(name, shape).copy() for name, shape in shapes.items()}).items():
-                array(name, result.shape)[...] = result + library.damage if name.endswith("1.conv.next") else result
+            for name, result in replay(
+                {name: array(name, shape).copy() for name, shape in shapes.items()}
+            ).items():
+                array(name, result.shape)[...] = (
+                    result + library.damage if name.endswith("1.conv.next") else result
+                )
 
         cuda.enqueue(stream, work)
         return True

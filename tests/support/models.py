@@ -67,7 +67,12 @@ def close(actual, expected, tolerance=1e-4):
 
 DECODERS = {
     "primer-ez": {},
-    "plain transformer": {"conv": "none", "activation": "relu", "positions": "sinusoidal", "norm_placement": "post"},
+    "plain transformer": {
+        "conv": "none",
+        "activation": "relu",
+        "positions": "sinusoidal",
+        "norm_placement": "post",
+    },
     "full primer": {"query_from_key": True, "norm_placement": "primer", "taps": "shared_heads"},
     "llama-like": {
         "positions": "rotary",
@@ -80,7 +85,13 @@ DECODERS = {
         "tie_head": True,
         "head_bias": False,
     },
-    "alibi, taps on q and v": {"positions": "alibi", "width": 48, "heads": 3, "conv_on": "qv", "taps": "single"},
+    "alibi, taps on q and v": {
+        "positions": "alibi",
+        "width": 48,
+        "heads": 3,
+        "conv_on": "qv",
+        "taps": "single",
+    },
     "wide kernel, odd head size": {"kernel_size": 7, "width": 30, "activation": "gelu_tanh"},
     "separable": {"conv": "separable", "kv_heads": 1, "kernel_size": 2, "activation": "gelu"},
     "full convolution": {"conv": "full", "embedding_scale": 2.0},

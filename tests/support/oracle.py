@@ -93,7 +93,11 @@ class Oracle:
         placement = self.config.norm_placement
         for layer in range(self.config.layers):
             for name in ("attention", "feed_forward"):
-                branch, prefix, norm = getattr(self, name), f"layers.{layer}.{name}.", f"layers.{layer}.{name}_norm"
+                branch, prefix, norm = (
+                    getattr(self, name),
+                    f"layers.{layer}.{name}.",
+                    f"layers.{layer}.{name}_norm",
+                )
                 if placement == "post":
                     x = self.norm(x + branch(x, prefix), norm)
                 elif placement == "primer" and name == "feed_forward":

@@ -54,7 +54,9 @@ def _shuffle(layer, x, shape=None):
     if shape is None and layer.reshape_dims is not None:
         shape = list(layer.reshape_dims)
     if shape is not None:
-        x = x.reshape([x.shape[i] if n == 0 and layer.zero_is_placeholder else n for i, n in enumerate(shape)])
+        x = x.reshape(
+            [x.shape[i] if n == 0 and layer.zero_is_placeholder else n for i, n in enumerate(shape)]
+        )
     return x.transpose(list(layer.second_transpose)[: x.ndim])
 
 
@@ -104,7 +106,11 @@ def _convolution(layer, x):
     assert layer.padding_mode.name == "EXPLICIT_ROUND_DOWN"
     kernel = layer.kernel.reshape(layer.num_output_maps, -1, *layer.kernel_size_nd)
     x = np.pad(x, [(0, 0), (0, 0), *zip(layer.pre_padding, layer.post_padding, strict=True)])
-    options = {"stride": tuple(layer.stride_nd), "dilation": tuple(layer.dilation_nd), "groups": layer.num_groups}
+    options = {
+        "stride": tuple(layer.stride_nd),
+        "dilation": tuple(layer.dilation_nd),
+        "groups": layer.num_groups,
+    }
     return _torch(F.conv2d)(x, kernel, layer.bias if layer.bias.size else None, **options)
 
 

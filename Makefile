@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+# tensorrt-rtx has wheels for x86-64 Linux and for Windows.
+RTX := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),rtx)
+
+.PHONY: demo test lint test-slow test-gpu bench
+
+demo: $(VENV)/.base
+	$(BIN)/mdha export demo -o build/demo
+	$(if $(RTX),$(BIN)/mdha build build/demo,@echo "tensorrt-rtx has no wheel for this platform, so no engine is built.")
+	$(BIN)/mdha generate build/demo --prompt "The return statement" --max-tokens 240 --temperature 0.6 --seed 1
+
+test: lint
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# mypy does not follow pyproject.toml's mapping of folders to packages, so it gets a tree of links.
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typing && mkdir -p build/typing/mdha
+	cd build/typing/mdha && ln -s ../../../mdha/*.py $(addprefix ../../../,cli export models plugins runtime) .
+	cd build/typing && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p mdha
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -q -m slow
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -c "from mdha.runtime.backends.gpu import describe_gpu; print(describe_gpu(0))"
+	$(INSTALL) -e ".[tensorrt]" "onnxruntime-gpu[cuda,cudnn]"
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python -m benchmarks.gpu
+
+bench: $(VENV)/.dev
+	$(INSTALL) --group peers
+	$(BIN)/python -m benchmarks.speed
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) "pip>=25.1"
+	$(INSTALL) -e ".$(if $(RTX),[rtx])"
+	touch $@
+
+# labml-nn is a test oracle. Its own requirements would replace torch.
+$(VENV)/.dev: $(VENV)/.base
+	$(INSTALL) -e ".[dev,ray]"
+	$(INSTALL) --no-deps labml-nn labml
+	touch $@

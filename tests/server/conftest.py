@@ -1,0 +1,57 @@
+import contextlib
+import threading
+import time
+from types import SimpleNamespace
+
+import httpx
+import openai
+import pytest
+
+from mdha.models import load_model
+from mdha.runtime.server.app import http_server, listen
+from mdha.runtime.server.registry import Registry
+from mdha.runtime.server.settings import Settings
+
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def serving(*bundles, loaded=True, **settings):
+    """The real server on a loopback socket, in this process so that tests can look inside."""
+    registry = Registry(Settings(bundles=bundles, threads=1, **{"backend": "cpu"} | settings))
+    with contextlib.closing(registry), listen("127.0.0.1", 0) as listener:
+        if loaded:
+            registry.load()
+        server, port = http_server(registry), listener.getsockname()[1]
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        url = f"http://127.0.0.1:{port}"
+        try:
+            with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
+                client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+                yield SimpleNamespace(url=url, port=port, http=http, client=client, registry=registry)
+        finally:
+            server.should_exit = True
+            thread.join(30)
+
+
+def metric(server, name):
+    lines = server.http.get("/metrics").text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"mdha_{name}"))
+
+
+@pytest.fixture(scope="session")
+def chat(exported):
+    def make():
+        model = load_model("demo")
+        model._chat = {"template": TEMPLATE, "eos_token": "\n"}
+        return model
+
+    return exported("chat", make).path

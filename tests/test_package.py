@@ -1,0 +1,102 @@
+import ast
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+MAY_IMPORT = {
+    "mdha": set(),
+    "plugins": set(),
+    "models": set(),
+    "runtime": {"plugins"},
+    "export": {"models", "runtime", "plugins"},
+    "cli": {"export", "models", "runtime"},
+}
+PUBLIC = {
+    "mdha": "BackendError BundleError InputError MdhaError ParityError",
+    "mdha.export": "assert_parity build export verify",
+    "mdha.runtime": "Completion Model Sequence load",
+    "mdha.models": "ConvolutionalAttention Decoder DecoderConfig Encoder EncoderConfig EncoderDecoder "
+    "EncoderDecoderConfig GridMask MultiDConvHeadAttention State VisionConfig VisionTransformer load_model map_decoder",
+}
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_imports_run_one_way(folder):
+    for file in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    top, part, *_ = f"{getattr(node, 'module', '')}.{alias.name}.".lstrip(".").split(".")
+                    assert top != "torch" or folder in ("models", "export"), file
+                    assert top != "mdha" or part not in MAY_IMPORT or part in MAY_IMPORT[folder] | {folder}, (
+                        file
+                    )
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_the_public_names_are_the_promised_ones(module):
+    assert importlib.import_module(module).__all__ == PUBLIC[module].split()
+
+
+def test_the_runtime_group_is_the_dependencies_without_the_tracing_ones():
+    every, runtime = PROJECT["project"]["dependencies"], PROJECT["dependency-groups"]["runtime"]
+    assert set(runtime) < set(every)
+    assert {Requirement(x).name for x in set(every) - set(runtime)} == {
+        "torch",
+        "onnxscript",
+        "safetensors",
+        "huggingface_hub",
+    }
+
+
+@pytest.mark.parametrize(
+    "system, machine", [("linux", "x86_64"), ("linux", "aarch64"), ("win32", "AMD64"), ("darwin", "arm64")]
+)
+def test_a_platform_gets_one_onnxruntime_with_any_extras(system, machine):
+    lists = [PROJECT["project"]["dependencies"], *PROJECT["project"]["optional-dependencies"].values()]
+    wheels = [Requirement(text) for found in lists for text in found if text.startswith("onnxruntime")]
+    assert (
+        sum(wheel.marker.evaluate({"sys_platform": system, "platform_machine": machine}) for wheel in wheels)
+        == 1
+    )
+
+
+def test_the_wheel_has_every_file_and_works_outside_the_checkout(tmp_path):
+    source, skipped = tmp_path / "source", shutil.ignore_patterns("__pycache__")
+    for folder in MAY_IMPORT:
+        shutil.copytree(ROOT / folder, source / folder, ignore=skipped)
+    expected = {
+        f"mdha/{x.relative_to(source)}".replace("mdha/mdha/", "mdha/")
+        for x in source.rglob("*")
+        if x.is_file()
+    }
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source],
+        check=True,
+        cwd=tmp_path,
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if name.startswith("mdha/")} == expected
+        assert sum(x.file_size for x in wheel.infolist() if "/demo/" in x.filename) <= 2_000_000
+        wheel.extractall(tmp_path / "site")
+    # -S leaves out the editable install, so only the wheel's files can be found.
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
+    }
+    for arguments in (["export", "demo", "-o", "b"], ["generate", "b", "--prompt", "The "]):
+        command = [sys.executable, "-S", "-m", "mdha.cli", *arguments]
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0 and len(result.stdout) > 60, result.stderr
