@@ -2,13 +2,18 @@
 #   docker build --target cpu -t mdha .
 #   docker run -p 127.0.0.1:8000:8000 -v "$PWD/build/demo:/models/demo:ro" mdha /models/demo
 
+# This stage has the C compiler for the CPU operators.
+FROM python:3.11 AS wheel
+COPY . /src
+RUN pip wheel --no-deps --wheel-dir /wheels /src
+
 FROM python:3.11-slim AS base
 WORKDIR /src
 COPY pyproject.toml constraints.txt ./
 RUN pip install --no-cache-dir "pip>=25.1" \
  && pip install --no-cache-dir -c constraints.txt --group runtime
-COPY . .
-RUN pip install --no-cache-dir --no-deps . \
+COPY --from=wheel /wheels /wheels
+RUN pip install --no-cache-dir --no-deps /wheels/*.whl \
  && useradd --create-home mdha
 WORKDIR /home/mdha
 EXPOSE 8000

@@ -30,13 +30,13 @@ test-gpu: $(VENV)/.dev
 	$(BIN)/python -c "from mdha.runtime.backends.gpu import describe_gpu; print(describe_gpu(0))"
 	$(INSTALL) -e ".[tensorrt]" "onnxruntime-gpu[cuda,cudnn]"
 	$(BIN)/pytest -q -m gpu
-	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.speed --gpu
 
 bench: $(VENV)/.dev
 	$(INSTALL) --group peers
 	$(BIN)/python -m benchmarks.speed
 
-$(VENV)/.base: pyproject.toml constraints.txt
+$(VENV)/.base: pyproject.toml constraints.txt setup.py $(wildcard plugins/cpu/*)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) "pip>=25.1"
 	$(INSTALL) -e ".$(if $(RTX),[rtx])"

@@ -18,6 +18,9 @@ Backend = Annotated[BackendName, typer.Option(help="Where to run.")]
 Device = Annotated[int, typer.Option(min=0, help="The GPU's index.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. [default: one per core]")]
 Heads = Annotated[int | None, typer.Option(min=1, help="For a labml-nn file whose shapes do not tell.")]
+Speculate = Annotated[
+    bool, typer.Option("--speculate", help="Guess tokens from the context. The output stays the same.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Tolerances = Annotated[
     list[str] | None,

@@ -14,6 +14,7 @@ from mdha.cli.options import (
     Device,
     Json,
     ReportFile,
+    Speculate,
     Threads,
     Tolerances,
     app,
@@ -70,6 +71,7 @@ def generate(
     stop: Annotated[
         list[str] | None, typer.Option(help="End before this text. Repeat it for several.")
     ] = None,
+    speculate: Speculate = False,
     backend: Backend = "auto",
     threads: Threads = None,
     device: Device = 0,
@@ -78,7 +80,7 @@ def generate(
     from mdha.runtime import load
     from mdha.runtime.text import parse_ids
 
-    with load(bundle, backend, threads=threads, device=device) as model:
+    with load(bundle, backend, threads=threads, device=device, speculate=speculate) as model:
         model._decoding()
         given = prompt if model._tokenizer else parse_ids(prompt)
         pieces = model.stream(
@@ -174,6 +176,7 @@ def serve(
     prefix_cache_mib: Annotated[
         int | None, typer.Option(help="Per model; 0 turns it off. [default: 8 sequences, up to 1024]")
     ] = None,
+    speculate: Speculate = False,
     threads: Threads = None,
     device: Device = 0,
 ) -> None:
@@ -181,7 +184,13 @@ def serve(
     from mdha.runtime.server import app as server
     from mdha.runtime.server.settings import settings_from
 
-    options = {"bundles": bundles, "backend": backend, "threads": threads, "device": device}
+    options = {
+        "bundles": bundles,
+        "backend": backend,
+        "threads": threads,
+        "device": device,
+        "speculate": speculate,
+    }
     limits = {"max_body_mib": max_body_mib, "max_queue": max_queue, "request_timeout": request_timeout}
     memory = {"state_mib": state_mib, "prefix_cache_mib": prefix_cache_mib}
     server.serve(settings_from({**options, **limits, **memory}), host, port)

@@ -129,7 +129,7 @@ def build_plans(bundle: Bundle, record: EngineRecord, work: Path, device: int, s
             if plan is not None or "fused attentions" not in parsed.rewrites:
                 break
         if plan is None:
-            cause = "; ".join(logger.errors[:2])[:500] or "it gave no reason"
+            cause = "".join(logger.errors[-1:])[:500] or "it gave no reason"
             raise BackendError(f"TensorRT could not build the {graph} graph: {cause}")
         if not fused:
             record.notes.append(

@@ -5,7 +5,6 @@ from contextlib import closing
 
 import ml_dtypes
 import numpy as np
-import onnx_ir as ir
 import torch
 
 from mdha._progress import Progress
@@ -13,7 +12,7 @@ from mdha.export.matrices import Matrix
 from mdha.export.measuring import Key, Moments, Trial
 from mdha.export.rounding import BYTES, Rounded, block_size, round_matrix
 from mdha.runtime.bundle import Bundle
-from mdha.runtime.graph.editing import Builder, add_weight, array_of, inputs_of
+from mdha.runtime.graph.editing import Builder, add_weight, array_of
 from mdha.runtime.parity.cases import Case
 
 _WIDER = {"int4": "int8", "int8": "float", "fp8": "float"}

@@ -1,1 +1,1 @@
-"""The TensorRT plugin for MDHA's convolution, and its CUDA kernel."""
+"""Native code: the TensorRT plugin with its CUDA kernel, and the optional CPU operators."""

@@ -4,6 +4,7 @@ import platform
 from typing import Any
 
 from mdha.errors import BackendError, brief
+from mdha.plugins import native
 from mdha.runtime.backends.gpu import list_gpus
 from mdha.runtime.parity.check import versions
 
@@ -53,5 +54,6 @@ def diagnose() -> dict[str, Any]:
         "gpus": gpus,
         "tensorrt": flavours,
         "providers": {"compiled in": providers},
+        "cpu_kernels": f"onnxruntime's, as {why}" if (why := native.why_unavailable()) else "mdha's own",
         "advice": advice,
     }

@@ -108,6 +108,8 @@ def profiles(manifest: Manifest, graph: str) -> list[Shapes]:
         for axis, (low, high) in spec.axes.items()
     }
     tables = [base]
+    if base.get("batch") == (1, 1, 1):  # TensorRT-RTX 1.7 fails on some integer graphs with a fixed batch.
+        tables = [base | {"batch": (1, 1, 2)}]
     if manifest.generates and graph == "model":
         shapes |= {state.name: ["batch", *state.shape] for state in manifest.state}
         # With a length that is always 1, TensorRT-RTX 1.7 finds no fused attention kernel.

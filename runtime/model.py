@@ -34,11 +34,13 @@ def load(
     device: int = 0,
     state_bytes: int | None = None,
     prefix_cache_bytes: int = 0,
+    speculate: bool = False,
 ) -> "Model":
     """Opens a bundle on "cpu", "cuda", "tensorrt" or, with "auto", the fastest of them that is ready.
 
     `state_bytes` bounds the memory of open sequences; by default it allows the bundle's `max_batch`
-    of them. `prefix_cache_bytes` keeps the state of earlier prompts for reuse.
+    of them. `prefix_cache_bytes` keeps the state of earlier prompts for reuse. `speculate` guesses
+    tokens from the context and checks them in one step: the same output, sooner where it repeats the prompt.
     """
     sizes = {"threads": threads, "device": device, "state_bytes": state_bytes}
     for name, value in (sizes | {"prefix_cache_bytes": prefix_cache_bytes}).items():
@@ -46,7 +48,8 @@ def load(
         if value is not None and (not isinstance(value, int) or value < least):
             raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
     bundle = open_bundle(path)
-    return Model(bundle, open_backend(bundle, backend, device, threads), state_bytes, prefix_cache_bytes)
+    opened = open_backend(bundle, backend, device, threads)
+    return Model(bundle, opened, state_bytes, prefix_cache_bytes, speculate)
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,12 @@ class Model(_Closing):
     """Made by `load`. Safe to share between threads. Returned arrays belong to the caller."""
 
     def __init__(
-        self, bundle: Bundle, backend: Backend, state_bytes: int | None = None, prefix_cache_bytes: int = 0
+        self,
+        bundle: Bundle,
+        backend: Backend,
+        state_bytes: int | None = None,
+        prefix_cache_bytes: int = 0,
+        speculate: bool = False,
     ) -> None:
         self._bundle, self._backend, self._manifest = bundle, backend, bundle.manifest
         self._scheduler: Scheduler | None = None
@@ -121,7 +129,7 @@ class Model(_Closing):
         )
         if self._manifest.generates:
             try:
-                self._scheduler = Scheduler(Pool(backend, state_bytes), prefix_cache_bytes)
+                self._scheduler = Scheduler(Pool(backend, state_bytes), prefix_cache_bytes, speculate)
             except InputError:
                 backend.close()
                 raise

@@ -3,12 +3,13 @@
 import math
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from mdha.errors import BackendError, InputError, MdhaError
-from mdha.runtime.pool import Pool, Slot
+from mdha.runtime.drafts import Drafter
+from mdha.runtime.pool import Pool, Slot, Snapshot
 from mdha.runtime.prefix_cache import BLOCK, PrefixCache
 from mdha.runtime.request import Request, Update
 
@@ -20,13 +21,16 @@ class _Running:
     tokens: list[int]
     """The prompt and what was generated. The slot holds the first `slot.length` of them."""
     fork: int = 0
+    drafter: Drafter = field(default_factory=Drafter)
+    draft: list[int] = field(default_factory=list)
+    """Guessed tokens that this step feeds after the real ones."""
 
 
 class Scheduler:
     """Any thread may `submit`, `cancel` or `tick`. A tick moves every request on, whoever runs it."""
 
-    def __init__(self, pool: Pool, prefix_cache_bytes: int = 0) -> None:
-        self.pool = pool
+    def __init__(self, pool: Pool, prefix_cache_bytes: int = 0, speculate: bool = False) -> None:
+        self.pool, self._speculate = pool, speculate
         # An encoder-decoder's state depends on its source, so its prefixes are never shared.
         shares = prefix_cache_bytes and pool.backend.manifest.kind == "decoder"
         self.cache = PrefixCache(pool, prefix_cache_bytes) if shares else None
@@ -55,15 +59,8 @@ class Scheduler:
         with self.pool.lock:
             self.collect()
             self._admit()
-            plan = self._plan()
-            try:
-                outputs = self.pool.step([run.slot for run in plan], list(plan.values())) if plan else []
-            except MdhaError as error:
-                outputs, failed, plan = [], plan, {}
-                for run in failed:
-                    run.request.tell(Update(error=error))
-            for run, output in zip(plan, outputs, strict=True):
-                self._advance(run, output["logits"][0])
+            if plan := self._plan():
+                self._step(plan)
             if any(run.request.done for run in self.running):
                 self.collect()
 
@@ -84,6 +81,24 @@ class Scheduler:
             if self.cache is not None:
                 self.cache.clear()
 
+    def _step(self, plan: dict[_Running, list[int]]) -> None:
+        saved: dict[_Running, Snapshot] = {}
+        try:
+            for run in (run for run in plan if run.draft):
+                saved[run] = self.pool.save(
+                    run.slot, run.slot.length
+                )  # With no K/V, only the convolution state.
+            counts = [1 + len(run.draft) for run in plan]
+            outputs = self.pool.step([run.slot for run in plan], list(plan.values()), counts)
+            for run, output in zip(plan, outputs, strict=True):
+                self._advance(run, output["logits"], saved.get(run))
+        except MdhaError as error:
+            for run in (run for run in plan if not run.request.done):
+                run.request.tell(Update(error=error))
+        finally:
+            for snapshot in saved.values():
+                self.pool.discard(snapshot)
+
     def _admit(self) -> None:
         # With nothing running no slot will come free, so `acquire` is left to say that all are taken.
         while self.waiting and (self.pool.in_use < self.pool.max_slots or not self.running):
@@ -98,7 +113,7 @@ class Scheduler:
                     hit = self.cache.restore(run.slot, request.prompt)
                     run.fork, request.cached_tokens = hit.fork, run.slot.length
                     if hit.logits is not None:
-                        self._advance(run, hit.logits)
+                        self._advance(run, hit.logits[None])
             except MdhaError as error:
                 request.tell(Update(error=error))
 
@@ -116,22 +131,38 @@ class Scheduler:
                 if stop - start > budget:
                     continue
                 budget -= stop - start
-            plan[run] = run.tokens[start:stop]
+            run.draft = []
+            # A draft makes a step of its own, which pays only while there is nobody to share one with.
+            if self._speculate and run.request.generated and stop - start == 1 and len(self.running) == 1:
+                room = min(run.request.room - len(run.request.generated), self.pool.max_chunk - 1)
+                run.draft = run.drafter.draft(run.tokens, room - 1)
+            plan[run] = run.tokens[start:stop] + run.draft
         return plan
 
-    def _advance(self, run: _Running, logits: np.ndarray) -> None:
-        request = run.request
+    def _advance(self, run: _Running, logits: np.ndarray, before: Snapshot | None = None) -> None:
+        """`logits` has a row for the last real token, and one for each token of the draft."""
+        request, known = run.request, len(run.tokens)
         prefilling = not request.generated
+        if prefilling:
+            self._remember(run, logits[0])
+        if run.slot.length < known:
+            return
         try:
-            if prefilling:
-                self._remember(run, logits)
-            if run.slot.length == len(run.tokens):
-                run.tokens.append(request.advance(logits))
+            for row, guess in zip(logits, [*run.draft, None], strict=True):
+                run.tokens.append(request.advance(row))
+                if request.done or run.tokens[-1] != guess:
+                    break
         except MdhaError as error:
             request.tell(Update(error=error))
             return
-        if request.done and not prefilling:
-            self._remember(run, logits)
+        if before is not None:
+            run.drafter.learn(len(run.draft), len(run.tokens) - known - 1, len(run.tokens))
+        if before is not None and run.slot.length >= len(run.tokens):
+            # The state has seen a wrong guess. It goes back to before the step, and the accepted tokens
+            # ride along with the next one, which brings it to exactly the last of them.
+            self.pool.restore(run.slot, before)
+        elif request.done and not prefilling:
+            self._remember(run, logits[-1])
 
     def _remember(self, run: _Running, logits: np.ndarray) -> None:
         if self.cache is not None and math.isfinite(logits.sum()):

@@ -17,6 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 BACKENDS = [
     "cpu",
+    "cpu with stock kernels",
     "tensorrt stand-in",
     "cuda stand-in",
     pytest.param("tensorrt", marks=pytest.mark.gpu),
@@ -75,7 +76,9 @@ def prepare(request, monkeypatch):
     """Gets a bundle ready for a back end of BACKENDS, and returns the name to load it by."""
 
     def ready(path, backend):
-        if backend == "tensorrt":
+        if backend == "cpu with stock kernels":
+            monkeypatch.setenv("MDHA_NATIVE", "0")
+        elif backend == "tensorrt":
             build(path)
         elif backend == "tensorrt stand-in":
             build(path, archs=["sm89"])

@@ -72,8 +72,10 @@ def test_a_platform_gets_one_onnxruntime_with_any_extras(system, machine):
     )
 
 
-def test_the_wheel_has_every_file_and_works_outside_the_checkout(tmp_path):
-    source, skipped = tmp_path / "source", shutil.ignore_patterns("__pycache__")
+@pytest.mark.parametrize("compiler", ["cc", "false"], ids=["with a compiler", "without one"])
+def test_the_wheel_has_every_file_and_works_outside_the_checkout(tmp_path, monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
+    source, skipped = tmp_path / "source", shutil.ignore_patterns("__pycache__", "*.so")
     for folder in MAY_IMPORT:
         shutil.copytree(ROOT / folder, source / folder, ignore=skipped)
     expected = {
@@ -81,7 +83,7 @@ def test_the_wheel_has_every_file_and_works_outside_the_checkout(tmp_path):
         for x in source.rglob("*")
         if x.is_file()
     }
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, source)
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source],
@@ -89,7 +91,10 @@ def test_the_wheel_has_every_file_and_works_outside_the_checkout(tmp_path):
         cwd=tmp_path,
     )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {name for name in wheel.namelist() if name.startswith("mdha/")} == expected
+        names = {name for name in wheel.namelist() if name.startswith("mdha/")}
+        built = {name for name in names if name.endswith(".so")}
+        assert names - built == {name for name in expected if "plugins/cpu/" not in name}
+        assert len(built) == (compiler == "cc" and sysconfig.get_platform() == "linux-x86_64")
         assert sum(x.file_size for x in wheel.infolist() if "/demo/" in x.filename) <= 2_000_000
         wheel.extractall(tmp_path / "site")
     # -S leaves out the editable install, so only the wheel's files can be found.

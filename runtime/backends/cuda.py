@@ -35,7 +35,7 @@ class CudaBackend(OnnxBackend):
         self.memory = self._gpu = Gpu(device)
 
     def _lower(self, model: ir.Model) -> None:
-        fuse_integer_products(model, quantise_activations=False)
+        fuse_integer_products(model, "float")
         gather_integer_rows(model)
         tidy(model)
 

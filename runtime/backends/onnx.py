@@ -9,6 +9,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from mdha.errors import BackendError, brief
+from mdha.plugins import native
 from mdha.runtime.backends.base import Arrays, Backend, Bindings
 from mdha.runtime.bundle import Bundle
 from mdha.runtime.graph.cpu import lower_for_cpu
@@ -84,9 +85,14 @@ class CpuBackend(OnnxBackend):
     name = "cpu"
 
     def _lower(self, model: ir.Model) -> None:
-        self.rewrites = lower_for_cpu(model)
+        self.rewrites = lower_for_cpu(model, use_native=native.why_unavailable() is None)
         self.simulated = self.simulated or "emulated roundings" in self.rewrites
         self.quantises_activations = self.quantises_activations or "integer products" in self.rewrites
+
+    def _session(self, graph: str, model: ir.Model, options: Any) -> Any:
+        if native.DOMAIN in model.opset_imports:
+            native.register(options)
+        return super()._session(graph, model, options)
 
 
 class CanonicalBackend(OnnxBackend):

@@ -6,34 +6,57 @@ whole chunk or nothing.
 
 import onnx_ir as ir
 
+from mdha.plugins import native
 from mdha.runtime.graph.blocks import DOMAIN, expand, lift
 from mdha.runtime.graph.editing import Builder, attributes_of, inputs_of, made_by, nodes_of
 from mdha.runtime.graph.emulation import emulate_narrow_floats
 from mdha.runtime.graph.integer import fuse_integer_products, gather_integer_rows
 
 
-def lower_for_cpu(model: ir.Model) -> dict[str, int]:
+def lower_for_cpu(model: ir.Model, use_native: bool) -> dict[str, int]:
     lift(model)
     sites = {
-        "integer products": fuse_integer_products(model, quantise_activations=True),
+        "integer products": fuse_integer_products(model, "native" if use_native else "integer"),
         "integer lookups": gather_integer_rows(model),
         "emulated roundings": emulate_narrow_floats(model),
-        "fused convolutions": fuse_convolutions(model),
-        "fused attentions": fuse_attentions(model),
+        "fused convolutions": fuse_convolutions(model, use_native),
+        "fused attentions": (native_attentions(model) if use_native else 0) + fuse_attentions(model),
         "transposed products": fuse_transposed_weights(model),
     }
     expand(model)
     return {name: count for name, count in sites.items() if count}
 
 
-def fuse_convolutions(model: ir.Model) -> int:
-    """Concat, Transpose, grouped Conv, Transpose and Gather -> CausalConvWithState, token-major."""
+def fuse_convolutions(model: ir.Model, use_native: bool) -> int:
+    """Concat, Transpose, grouped Conv, Transpose and Gather -> one token-major operator."""
     sites = [node for node in nodes_of(model, "CausalConv", DOMAIN) if attributes_of(node)["groups"] > 1]
     for node in sites:
-        x, state, _, weight, *bias = node.inputs
-        op, operands = Builder(), (x, weight, bias[0] if bias else None, state)
-        op.replace(node, op.many("com.microsoft::CausalConvWithState", 2, *operands, channels_last=1))
+        x, state, _, weight, bias, *_ = *node.inputs, None
+        op = Builder()
+        if use_native:
+            by_tap = op(
+                "Transpose", op("Squeeze", weight, [1]), perm=[1, 0]
+            )  # onnxruntime folds these at load.
+            results = op.many(f"{native.DOMAIN}::Convolution", 2, x, state, by_tap, bias)
+        else:
+            results = op.many(
+                "com.microsoft::CausalConvWithState", 2, x, weight, bias, state, channels_last=1
+            )
+        op.replace(node, results)
     return len(sites)
+
+
+def native_attentions(model: ir.Model) -> int:
+    """Split, RotaryEmbedding, TensorScatter, Slice and Attention -> our own operator, which needs no mask."""
+    count = 0
+    for node in nodes_of(model, "CachedAttention", DOMAIN):
+        layout, settings = _layout(node), attributes_of(node)
+        if layout and settings["head_size"] % 16 == 0 and settings["head_size"] <= native.MAX_HEAD_SIZE:
+            operands = (*node.inputs[:4], *(node.inputs[6:8] or (None, None)), *layout.inputs[3:])
+            op, chosen = Builder(), {name: settings[name] for name in ("heads", "scale")}
+            op.replace(node, op.many(f"{native.DOMAIN}::InPlaceAttention", 3, *operands, **chosen))
+            count += 1
+    return count
 
 
 def fuse_attentions(model: ir.Model) -> int:

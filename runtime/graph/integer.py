@@ -1,8 +1,11 @@
 """Rewrites that let onnxruntime read integer weights directly, with no dequantised copy."""
 
+from typing import Literal
+
 import numpy as np
 import onnx_ir as ir
 
+from mdha.plugins import native
 from mdha.runtime.graph.editing import (
     Builder,
     add_weight,
@@ -17,10 +20,11 @@ from mdha.runtime.graph.editing import (
 _BITS = {ir.DataType.INT8: 8, ir.DataType.INT4: 4}
 
 
-def fuse_integer_products(model: ir.Model, quantise_activations: bool) -> int:
-    """DequantizeLinear, MatMul and the bias's Add -> MatMulNBits.
+def fuse_integer_products(model: ir.Model, kernel: Literal["native", "integer", "float"]) -> int:
+    """DequantizeLinear, MatMul and the bias's Add -> our own operator, or MatMulNBits.
 
-    Activations are quantised per row and block, so a row never depends on its batch neighbours.
+    Except with "float", activations are quantised too: per row and block, so that a row never depends on
+    its batch neighbours.
     """
     count = 0
     for node in nodes_of(model, "MatMul"):
@@ -36,26 +40,25 @@ def fuse_integer_products(model: ir.Model, quantise_activations: bool) -> int:
         bits, block = _BITS[codes.dtype], settings.get("block_size") or 32
         by_output = [array_of(value) if transpose else array_of(value).T for value in (codes, scales)]
         outputs, inputs = by_output[0].shape
-        if not blocked:
-            by_output[1] = by_output[1][:, None].repeat(-(-inputs // block), 1)
-        packed = add_weight(model.graph, f"{codes.name}.packed", _pack(by_output[0], bits, block))
-        factors = add_weight(model.graph, f"{scales.name}.packed", np.ascontiguousarray(by_output[1]))
-
         last, bias = node, None
         if (add := only_consumer(node.outputs[0], "Add")) is not None:
             other = inputs_of(add)[1]
             if other.is_initializer() and other.shape == [outputs]:
                 last, bias = add, other
+        if kernel == "native" and blocked and block % 16 == 0 and inputs % block == 0:
+            name, sizes = f"{native.DOMAIN}::IntegerProduct", {"outputs": outputs, "block": block}
+            packed, rest = native.pack_weights(by_output[0].T, by_output[1].T, bits), [bias]
+        else:
+            name, sizes = "com.microsoft::MatMulNBits", {"K": inputs, "N": outputs, "block_size": block}
+            sizes["accuracy_level"] = 0 if kernel == "float" else 4
+            factors = by_output[1] if blocked else by_output[1][:, None].repeat(-(-inputs // block), 1)
+            packed, rest = (
+                (_pack(by_output[0], bits, block), np.ascontiguousarray(factors)),
+                [None, None, bias],
+            )
+        weights = (add_weight(model.graph, f"{codes.name}.packed", array) for array in packed)
         op = Builder()
-        product = op(
-            "com.microsoft::MatMulNBits",
-            *(x, packed, factors, None, None, bias),
-            K=inputs,
-            N=outputs,
-            bits=bits,
-            block_size=block,
-            accuracy_level=4 if quantise_activations else 0,
-        )
+        product = op(name, x, *weights, *rest, bits=bits, **sizes)
         op.replace(last, [product])
         count += 1
     return count

@@ -45,7 +45,10 @@ class Registry:
             state = None if settings.state_mib is None else int(settings.state_mib * 2**20)
             kind = DecodeWorker if bundle.manifest.generates else BatchWorker
             self.workers[name] = kind(
-                name, Model(bundle, backend, state, cache), self.metrics, settings.max_queue
+                name,
+                Model(bundle, backend, state, cache, settings.speculate),
+                self.metrics,
+                settings.max_queue,
             )
             self.workers[name].start()
             log("loaded", model=name, backend=backend.name, reason=backend.reason)

@@ -19,6 +19,7 @@ class Settings(BaseModel):
     max_body_mib: PositiveFloat = 8
     max_queue: NonNegativeInt = 128
     request_timeout: PositiveFloat = 300
+    speculate: bool = False
     state_mib: PositiveFloat | None = None
     prefix_cache_mib: NonNegativeInt | None = None
 

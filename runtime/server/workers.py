@@ -132,7 +132,6 @@ class DecodeWorker(Worker):
     def _cancel(self, request: Request) -> None:
         self._scheduler.cancel(request)
         self._open.discard(request)
-        request.listener = lambda update: None  # The old one refers back to the request.
         self._wake.set()
 
     def _deliver(self) -> None:

@@ -41,8 +41,10 @@ def test_it_builds_and_the_engines_network_passes_the_cases(family, prepare, nam
 
 
 @pytest.mark.parametrize("name", DECODERS)
-def test_decoders_follow_the_formulas_through_the_runtime_on_the_tuned_path(family, name):
+@pytest.mark.parametrize("backend", ["cpu", "cpu with stock kernels"])
+def test_decoders_follow_the_formulas_through_the_runtime_on_the_tuned_path(family, prepare, name, backend):
     made, tokens = family(name), ids(12)
+    assert_parity(made.path, backend=prepare(made.path, backend), threads=1)
     with load(made.path, "cpu", threads=1) as model, model.sequence() as sequence:
         close([sequence.feed([token]) for token in tokens], Oracle(made.model).logits(tokens))
         rewrites = model._backend.rewrites

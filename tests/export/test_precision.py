@@ -70,7 +70,9 @@ def test_tensorrt_is_held_to_the_canonical_graphs_results(reduced, prepare, prec
 
 
 @pytest.mark.parametrize("precision", TYPES)
-def test_a_row_never_depends_on_its_neighbours(reduced, precision):
+@pytest.mark.parametrize("backend", ["cpu", "cpu with stock kernels"])
+def test_a_row_never_depends_on_its_neighbours(reduced, prepare, precision, backend):
+    assert_parity(reduced(precision).path, backend=prepare(reduced(precision).path, backend), threads=1)
     with load(reduced(precision).path, "cpu", threads=1) as model:
         pool, results = model._decoding().pool, []
         assert ("integer products" in model._backend.rewrites) == precision.startswith("int")

@@ -72,9 +72,9 @@ def test_lost_state_is_located_at_the_first_continued_step(subject, tmp_path):
 def test_a_fault_in_a_lowering_is_located_too(subject, monkeypatch):
     path, lower = subject("fp32").path, cpu.fuse_convolutions
 
-    def faulty(model):
+    def faulty(model, use_native):
         change(before(model, "layers.2.feed_forward", "Add"), 1, np.zeros_like)
-        return lower(model)
+        return lower(model, use_native)
 
     monkeypatch.setattr(cpu, "fuse_convolutions", faulty)
     departure = verify(path, backend="cpu").departure

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from mdha import BackendError
+from mdha.runtime.drafts import Drafter
 from mdha.runtime.prefix_cache import BLOCK
 from mdha.runtime.sampling import Sampling
 from tests.support import models
@@ -106,3 +107,27 @@ def test_an_abandoned_stream_gives_its_slot_back(long, on_backend):
     for _ in range(6):
         next(model.stream(ids(3), 50))
     assert len([model.sequence() for _ in range(4)]) == 4
+
+
+@pytest.mark.parametrize("accepted", range(5))
+def test_a_draft_is_rolled_back_to_the_accepted_token(long, on_backend, monkeypatch, accepted):
+    """Four drafted tokens beside a row with one real token, against plain decoding."""
+    model = on_backend(long.path, speculate=True)
+    scheduler, pool = model._decoding(), model._decoding().pool
+    monkeypatch.setattr(Drafter, "draft", lambda self, tokens, most: [])
+    expected, beside = (model.generate(ids(5, seed), 12).token_ids for seed in (0, 1))
+    (request, _), (other, _) = submit(model, ids(5), 12), submit(model, ids(5, 1), 12)
+    scheduler.tick()
+    plan = scheduler._plan()
+    run = scheduler.running[0]
+    run.draft = [(token + (index >= accepted)) % models.VOCAB for index, token in enumerate(expected[1:5])]
+    scheduler._step(plan | {run: plan[run] + run.draft})
+    assert request.generated == expected[: 2 + accepted]
+    scheduler.tick()
+    with model.sequence() as plain:
+        for token in run.tokens[:-1]:
+            plain.feed([token])
+        for name, rows in pool.read(plain._slot, ["append", "replace"]).items():
+            close(pool.read(run.slot, ["append", "replace"])[name], rows)
+    drain(model)
+    assert (request.generated, other.generated) == (expected, beside)

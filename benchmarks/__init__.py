@@ -1,0 +1,1 @@
+"""Benchmarks, run from a checkout as `python -m benchmarks.NAME`. docs/performance.md has the method."""

@@ -1,0 +1,57 @@
+// The little of onnxruntime's C interface that a custom operator needs, since its wheels ship no header.
+//
+// The interface is a table of functions that is only ever appended to. The numbers are places in that
+// table, and `Operator` has the layout of OrtCustomOp, both as of interface version 17.
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+enum { ABI_VERSION = 17, INVALID_ARGUMENT = 2, FLOAT = 1, UINT8 = 2, INT64 = 7 };
+
+typedef void* Status;  // NULL for success
+typedef void (*const* Table)(void);
+typedef struct {
+  Table (*table)(uint32_t version);
+} TableSource;
+
+static Table ort;
+#define ORT(place, ...) ((Status(*)(__VA_ARGS__))ort[place])
+
+#define CreateStatus ORT(0, int, const char*)
+#define CreateCustomOpDomain ORT(26, const char*, void**)
+#define CustomOpDomain_Add ORT(27, void*, const void*)
+#define AddCustomOpDomain ORT(28, void*, void*)
+#define GetTensorMutableData ORT(51, void*, void**)
+#define GetDimensionsCount ORT(61, const void*, size_t*)
+#define GetDimensions ORT(62, const void*, int64_t*, size_t)
+#define GetTensorTypeAndShape ORT(65, const void*, void**)
+#define KernelInfoGetAttribute_float ORT(85, const void*, const char*, float*)
+#define KernelInfoGetAttribute_int64 ORT(86, const void*, const char*, int64_t*)
+#define KernelContext_GetInputCount ORT(88, const void*, size_t*)
+#define KernelContext_GetInput ORT(90, const void*, size_t, void**)
+#define KernelContext_GetOutput ORT(91, void*, size_t, const int64_t*, size_t, void**)
+#define ReleaseTensorTypeAndShapeInfo ((void (*)(void*))ort[99])
+#define KernelContext_ParallelFor ORT(274, const void*, void (*)(void*, size_t), size_t, size_t, void*)
+
+typedef struct Operator Operator;
+struct Operator {
+  uint32_t version;
+  void* create_without_status;
+  const char* (*name)(const Operator*);
+  const char* (*provider)(const Operator*);
+  int (*input_type)(const Operator*, size_t);
+  size_t (*input_count)(const Operator*);
+  int (*output_type)(const Operator*, size_t);
+  size_t (*output_count)(const Operator*);
+  void* compute_without_status;
+  void (*destroy)(void* kernel);
+  int (*input_is_optional)(const Operator*, size_t);
+  int (*output_is_optional)(const Operator*, size_t);
+  int (*input_memory)(const Operator*, size_t);
+  void* variadic[4];
+  Status (*create)(const Operator*, Table, const void* info, void** kernel);
+  Status (*compute)(void* kernel, void* context);
+  void* infer_shapes;
+  int (*first_opset)(const Operator*);
+  int (*last_opset)(const Operator*);
+};

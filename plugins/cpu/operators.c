@@ -1,0 +1,163 @@
+// The kernels as onnxruntime operators. Every shape is checked here, so the kernels need not.
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+#include "onnxruntime_abi.h"
+
+#define EXPORTED __attribute__((visibility("default")))
+#define TRY(call) do { Status failed = (call); if (failed) return failed; } while (0)
+#define REQUIRE(fact) do { if (!(fact)) return CreateStatus(INVALID_ARGUMENT, "expected " #fact); } while (0)
+
+enum { MAX_RANK = 8, MAX_INPUTS = 7 };
+
+typedef struct {
+  void* data;  // NULL for an input that is left out
+  size_t rank;
+  int64_t shape[MAX_RANK], size;
+} Tensor;
+
+typedef struct {
+  Operator base;
+  const char* name;
+  Status (*compute)(const float scale, const int64_t* numbers, const Tensor* in, void* context);
+  int types[MAX_INPUTS];
+  size_t required, inputs, outputs;
+  const char* attributes[3];
+} Definition;
+
+typedef struct {
+  const Definition* definition;
+  float scale;
+  int64_t numbers[3];
+} Kernel;
+
+void run_tasks(void* pool, Task task, size_t count, void* data) {
+  if (pool && count > 1 && !KernelContext_ParallelFor(pool, task, count, 0, data)) return;
+  for (size_t index = 0; index < count; ++index) task(data, index);
+}
+
+static Status read_input(void* context, size_t index, Tensor* tensor) {
+  void *value, *info;
+  TRY(KernelContext_GetInput(context, index, &value));
+  if (!value) return NULL;
+  TRY(GetTensorMutableData(value, &tensor->data));
+  TRY(GetTensorTypeAndShape(value, &info));
+  Status status = GetDimensionsCount(info, &tensor->rank);
+  if (!status) status = GetDimensions(info, tensor->shape, MAX_RANK);
+  ReleaseTensorTypeAndShapeInfo(info);
+  TRY(status);
+  REQUIRE(tensor->rank >= 1 && tensor->rank <= MAX_RANK);
+  tensor->size = 1;
+  for (size_t axis = 0; axis < tensor->rank; ++axis) tensor->size *= tensor->shape[axis];
+  return NULL;
+}
+
+// An output with the shape of `like`, except for its last axis.
+static Status make_output(void* context, size_t index, Tensor like, int64_t last, float** data) {
+  void* value;
+  like.shape[like.rank - 1] = last;
+  TRY(KernelContext_GetOutput(context, index, like.shape, like.rank, &value));
+  return GetTensorMutableData(value, (void**)data);
+}
+
+static Status product(float scale, const int64_t* numbers, const Tensor* in, void* context) {
+  const Tensor x = in[0], codes = in[1], scales = in[2], bias = in[3];
+  Product p = {x.data, codes.data, scales.data, bias.data, .inputs = x.shape[x.rank - 1],
+               .outputs = numbers[0], .block = numbers[1], .bits = numbers[2]};
+  const int64_t padded = (p.outputs + PANEL - 1) / PANEL * PANEL;
+  REQUIRE((p.bits == 4 || p.bits == 8) && p.block > 0 && p.block % 16 == 0 && p.inputs > 0 && p.inputs % p.block == 0);
+  REQUIRE(codes.size == padded * p.inputs * p.bits / 8 && scales.size == padded * p.inputs / p.block);
+  REQUIRE(!bias.data || bias.size == p.outputs);
+  p.rows = x.size / p.inputs;
+  TRY(make_output(context, 0, x, p.outputs, &p.y));
+  return multiply(context, &p) ? NULL : CreateStatus(INVALID_ARGUMENT, "out of memory");
+}
+
+static Status convolution(float scale, const int64_t* numbers, const Tensor* in, void* context) {
+  const Tensor x = in[0], state = in[1], weight = in[2], bias = in[3];
+  Convolution c = {x.data, state.data, weight.data, bias.data, .batch = x.shape[0], .length = x.shape[1],
+                   .channels = x.shape[2], .taps = weight.shape[0]};
+  REQUIRE(x.rank == 3 && c.length > 0 && weight.size == c.taps * c.channels && (!bias.data || bias.size == c.channels));
+  REQUIRE(state.rank == 3 && state.shape[2] == c.channels && state.size == c.batch * (c.taps - 1) * c.channels);
+  TRY(make_output(context, 0, x, c.channels, &c.y));
+  TRY(make_output(context, 1, state, c.channels, &c.next_state));
+  convolve(context, &c);
+  return NULL;
+}
+
+static Status attention(float scale, const int64_t* numbers, const Tensor* in, void* context) {
+  const Tensor qkv = in[0], keys = in[1], values = in[2], positions = in[3], cos = in[4], sin = in[5], slopes = in[6];
+  Attention a = {qkv.data, NULL, NULL, positions.data, cos.data, sin.data, slopes.data, .batch = qkv.shape[0],
+                 .length = qkv.shape[1], .heads = numbers[0], .kv_heads = keys.shape[1], .size = keys.shape[3],
+                 .capacity = keys.shape[2], .table_rows = cos.shape[0], .scale = scale};
+  REQUIRE(qkv.rank == 3 && keys.rank == 4 && keys.shape[0] == a.batch && positions.size == a.batch);
+  REQUIRE(!memcmp(keys.shape, values.shape, sizeof keys.shape) && qkv.shape[2] == (a.heads + 2 * a.kv_heads) * a.size);
+  REQUIRE(a.size > 0 && a.size % 16 == 0 && a.size <= MAX_HEAD_SIZE && a.kv_heads > 0 && a.heads % a.kv_heads == 0);
+  REQUIRE(cos.size == a.table_rows * a.size / 2 && sin.size == cos.size && (!slopes.data || slopes.size == a.heads));
+  for (int64_t row = 0; row < a.batch; ++row) REQUIRE(a.positions[row] >= 0 && a.positions[row] <= a.capacity - a.length);
+  TRY(make_output(context, 0, qkv, a.heads * a.size, &a.y));
+  TRY(make_output(context, 1, keys, a.size, &a.keys));
+  TRY(make_output(context, 2, values, a.size, &a.values));
+  REQUIRE(a.keys == keys.data && a.values == values.data);
+  attend(context, &a);
+  return NULL;
+}
+
+static Definition definitions[] = {
+    {{0}, "IntegerProduct", product, {FLOAT, UINT8, FLOAT, FLOAT}, 3, 4, 1, {"outputs", "block", "bits"}},
+    {{0}, "Convolution", convolution, {FLOAT, FLOAT, FLOAT, FLOAT}, 3, 4, 2, {NULL}},
+    {{0}, "InPlaceAttention", attention, {FLOAT, FLOAT, FLOAT, INT64, FLOAT, FLOAT, FLOAT}, 4, 7, 3, {"heads"}},
+};
+
+static const Definition* of(const Operator* op) { return (const Definition*)op; }
+static const char* name(const Operator* op) { return of(op)->name; }
+static const char* provider(const Operator* op) { return "CPUExecutionProvider"; }
+static int input_type(const Operator* op, size_t index) { return of(op)->types[index]; }
+static int output_type(const Operator* op, size_t index) { return FLOAT; }
+static size_t input_count(const Operator* op) { return of(op)->inputs; }
+static size_t output_count(const Operator* op) { return of(op)->outputs; }
+static int input_is_optional(const Operator* op, size_t index) { return index >= of(op)->required; }
+static int zero(const Operator* op, size_t index) { return 0; }
+static int first_opset(const Operator* op) { return 1; }
+static int last_opset(const Operator* op) { return INT32_MAX; }
+
+static Status create(const Operator* op, Table table, const void* info, void** result) {
+  Kernel kernel = {of(op)};
+  for (int i = 0; i < 3 && of(op)->attributes[i]; ++i)
+    TRY(KernelInfoGetAttribute_int64(info, of(op)->attributes[i], &kernel.numbers[i]));
+  if (of(op)->compute == attention) TRY(KernelInfoGetAttribute_float(info, "scale", &kernel.scale));
+  REQUIRE((*result = malloc(sizeof kernel)));
+  memcpy(*result, &kernel, sizeof kernel);
+  return NULL;
+}
+
+static Status compute(void* data, void* context) {
+  const Kernel* kernel = data;
+  Tensor in[MAX_INPUTS] = {0};
+  size_t count;
+  TRY(KernelContext_GetInputCount(context, &count));
+  for (size_t index = 0; index < count && index < MAX_INPUTS; ++index) TRY(read_input(context, index, &in[index]));
+  return kernel->definition->compute(kernel->scale, kernel->numbers, in, context);
+}
+
+EXPORTED int processor_is_supported(void) {
+  return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+// One domain serves every session, and lives as long as the process. The caller serialises these calls.
+EXPORTED Status RegisterCustomOps(void* options, const TableSource* source) {
+  static void* domain;
+  if (!domain) {
+    ort = source->table(ABI_VERSION);
+    TRY(CreateCustomOpDomain("mdha.cpu", &domain));
+    for (size_t i = 0; i < sizeof definitions / sizeof *definitions; ++i) {
+      definitions[i].base = (Operator){ABI_VERSION, NULL, name, provider, input_type, input_count, output_type,
+                                       output_count, NULL, free, input_is_optional, zero, zero, {NULL}, create,
+                                       compute, NULL, first_opset, last_opset};
+      TRY(CustomOpDomain_Add(domain, &definitions[i]));
+    }
+  }
+  return AddCustomOpDomain(options, domain);
+}

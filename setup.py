@@ -1,0 +1,16 @@
+"""The optional CPU operators. Where they do not compile, the cpu back end uses onnxruntime's own kernels."""
+
+import platform
+import sys
+from glob import glob
+
+from setuptools import Extension, setup
+
+operators = Extension(
+    "mdha.plugins._cpu_operators",
+    sources=sorted(glob("plugins/cpu/*.c")),
+    depends=sorted(glob("plugins/cpu/*.h")),
+    extra_compile_args=["-O3", "-g0", "-std=gnu11", "-fvisibility=hidden", "-fno-strict-aliasing"],
+    optional=True,
+)
+setup(ext_modules=[operators] if (sys.platform, platform.machine()) == ("linux", "x86_64") else [])
