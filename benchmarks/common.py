@@ -92,18 +92,14 @@ class Rounds:
         return statistics.median(a[figure] / b[other_figure or figure] for a, b in pairs)
 
     def medians(self) -> dict[str, Figures]:
-        return {
-            name: {key: self.median(name, key) for key in found[0]} for name, found in self.figures.items()
-        }
+        return {name: {key: self.median(name, key) for key in found[0]} for name, found in self.figures.items()}
 
 
 def show(table: Mapping[str, Mapping[str, Any]]) -> None:
     columns = list(dict.fromkeys(key for row in table.values() for key in row))
 
     def cell(value: Any) -> str:
-        return (
-            (f"{value:,.0f}" if value >= 100 else f"{value:.3g}") if isinstance(value, float) else str(value)
-        )
+        return (f"{value:,.0f}" if value >= 100 else f"{value:.3g}") if isinstance(value, float) else str(value)
 
     print_table(
         [

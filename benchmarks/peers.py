@@ -31,9 +31,7 @@ class Step(torch.nn.Module):
         return [logits, *mixer.state().tensors.values()]
 
 
-def _feeding(
-    step: Callable[[Any, list[Any]], list[Any]], empty: list[Any], convert: Callable[[Any], Any]
-) -> Start:
+def _feeding(step: Callable[[Any, list[Any]], list[Any]], empty: list[Any], convert: Callable[[Any], Any]) -> Start:
     def start() -> Feed:
         state = empty
 
@@ -56,9 +54,7 @@ def pytorch(model: Decoder, compiled: bool = False, device: str = "cpu") -> Star
         logits, *state = forward(tokens, state)
         return [logits.cpu(), *state]
 
-    return _feeding(
-        run, [x.to(device) for x in step.empty.values()], lambda ids: torch.tensor(ids, device=device)
-    )
+    return _feeding(run, [x.to(device) for x in step.empty.values()], lambda ids: torch.tensor(ids, device=device))
 
 
 def stock_export(model: Decoder) -> tuple[Path, list[np.ndarray]]:
@@ -80,9 +76,7 @@ def onnxruntime(model: Decoder) -> Start:
     options.intra_op_num_threads = THREADS
     session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [value.name for value in session.get_inputs()]
-    return _feeding(
-        lambda ids, state: session.run(None, dict(zip(names, [ids, *state], strict=True))), empty, np.array
-    )
+    return _feeding(lambda ids, state: session.run(None, dict(zip(names, [ids, *state], strict=True))), empty, np.array)
 
 
 def openvino(model: Decoder) -> Start:
@@ -92,9 +86,7 @@ def openvino(model: Decoder) -> Start:
 
     path, empty = stock_export(model)
     request = ov.Core().compile_model(path, "CPU", {"INFERENCE_NUM_THREADS": THREADS}).create_infer_request()
-    return _feeding(
-        lambda ids, state: list(request.infer([ids, *state], share_inputs=True).values()), empty, np.array
-    )
+    return _feeding(lambda ids, state: list(request.infer([ids, *state], share_inputs=True).values()), empty, np.array)
 
 
 def llama_cpp(model: Decoder, kind: str) -> Start:

@@ -60,9 +60,7 @@ def bandwidth() -> Callable[[], Figures]:
 def step_bytes(model: Decoder, name: str, context: int) -> float:
     """What one decode step must read: every matrix but the lookup tables, and the cache."""
     weights = sum(
-        x.numel()
-        for key, x in model.named_parameters()
-        if x.dim() == 2 and key.startswith(("layers", "head"))
+        x.numel() for key, x in model.named_parameters() if x.dim() == 2 and key.startswith(("layers", "head"))
     )
     weight, cache = next(
         (sizes for key, sizes in _BYTES.items() if key in name), (2, 4) if "OpenVINO" in name else (4, 4)
@@ -74,9 +72,7 @@ def python_share() -> float:
     """Of `generate`'s time per token in int8, all that is not inside onnxruntime's run call."""
     model, inside, shares = load(bundle(BASE, "int8"), "cpu", threads=THREADS), [0.0], []
 
-    def timed(
-        session: object, binding: object, execute: Callable[..., None] = model._backend._execute
-    ) -> None:
+    def timed(session: object, binding: object, execute: Callable[..., None] = model._backend._execute) -> None:
         start = time.perf_counter()
         execute(session, binding)
         inside[0] += time.perf_counter() - start
@@ -123,9 +119,7 @@ def on_cpu(model: Decoder, quick: bool) -> Contenders:
     contenders |= {f"mdha {x}, simulated": ours(bundle(BASE, x)) for x in ("fp16", "bf16", "fp8")}
     contenders["torch.compile"] = decoding(peers.pytorch(model, compiled=True))
     contenders["OpenVINO"] = decoding(peers.openvino(model))
-    return contenders | {
-        f"llama.cpp {x}": decoding(peers.llama_cpp(model, x)) for x in ("F32", "Q8_0", "Q4_0")
-    }
+    return contenders | {f"llama.cpp {x}": decoding(peers.llama_cpp(model, x)) for x in ("F32", "Q8_0", "Q4_0")}
 
 
 def on_gpu(model: Decoder) -> Contenders:
@@ -165,11 +159,7 @@ def main() -> None:
     print(f"memory: {table.pop('memory')['GB/s']:.1f} GB/s")
     for name, row in table.items():
         for context in CONTEXTS:
-            share = (
-                rounds.ratio(name, "memory", f"decode {context}", "GB/s")
-                * step_bytes(model, name, context)
-                / 1e9
-            )
+            share = rounds.ratio(name, "memory", f"decode {context}", "GB/s") * step_bytes(model, name, context) / 1e9
             row[f"% of limit {context}"] = 100 * share
     show(table)
 
@@ -184,9 +174,7 @@ def main() -> None:
         ("fp32, % of the memory limit at 128", table["mdha fp32"]["% of limit 128"], ">=", 85),
     ]
     if not options.quick:
-        best = max(
-            (name for name in table if "mdha" not in name), key=lambda name: table[name]["prefill 1024"]
-        )
+        best = max((name for name in table if "mdha" not in name), key=lambda name: table[name]["prefill 1024"])
         goals += [
             against("int8", "llama.cpp Q8_0", "decode 128", 1.5),
             against("int8", "llama.cpp Q8_0", "decode 1024", 2.0),

@@ -85,9 +85,7 @@ def build(
     for note in built.notes:
         say(note)
     for path in built.paths:
-        print(
-            f"{'Up to date, reused' if built.reused else 'Built'}: {path} ({path.stat().st_size / 1e6:.1f} MB)"
-        )
+        print(f"{'Up to date, reused' if built.reused else 'Built'}: {path} ({path.stat().st_size / 1e6:.1f} MB)")
 
 
 @app.command()

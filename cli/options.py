@@ -8,9 +8,7 @@ import typer
 from mdha import __version__
 from mdha.errors import InputError
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder written by `mdha export`.")]
 BackendName = Literal["auto", "cpu", "cuda", "tensorrt"]
@@ -26,9 +24,7 @@ Tolerances = Annotated[
     list[str] | None,
     typer.Option("--tolerance", metavar="NAME=VALUE", help="Override a tolerance, such as kl=0.05."),
 ]
-ReportFile = Annotated[
-    Path | None, typer.Option(metavar="FILE.html", help="Also write the result as one page.")
-]
+ReportFile = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also write the result as one page.")]
 
 
 def parse_tolerances(given: list[str] | None) -> dict[str, float]:

@@ -60,17 +60,13 @@ def verify(
 @app.command()
 def generate(
     bundle: BundlePath,
-    prompt: Annotated[
-        str, typer.Option(help="Text, or ids such as '1 2 3' for a model without a tokenizer.")
-    ],
+    prompt: Annotated[str, typer.Option(help="Text, or ids such as '1 2 3' for a model without a tokenizer.")],
     max_tokens: int = 64,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_k: int | None = None,
     top_p: float = 1.0,
     seed: int | None = None,
-    stop: Annotated[
-        list[str] | None, typer.Option(help="End before this text. Repeat it for several.")
-    ] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End before this text. Repeat it for several.")] = None,
     speculate: Speculate = False,
     backend: Backend = "auto",
     threads: Threads = None,
@@ -97,9 +93,7 @@ def generate(
 def run(
     bundle: BundlePath,
     file: Annotated[Path, typer.Argument(metavar="INPUT", help="An image, or named arrays in an .npz file.")],
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz.")
-    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz.")] = None,
     as_json: Json = False,
     backend: Backend = "auto",
     threads: Threads = None,
@@ -152,18 +146,14 @@ def bench(
         print(json.dumps(found, indent=1))
         return
     for name, figures in found["backends"].items():
-        print(
-            f"{name}: " + ", ".join(f"{key.replace('_', ' ')} {value:,.5g}" for key, value in figures.items())
-        )
+        print(f"{name}: " + ", ".join(f"{key.replace('_', ' ')} {value:,.5g}" for key, value in figures.items()))
     for name, reason in found["unavailable"].items():
         say(f"{name}: not timed ({reason})")
 
 
 @app.command()
 def serve(
-    bundles: Annotated[
-        list[Path], typer.Argument(metavar="BUNDLE...", help="Each is named after its folder.")
-    ],
+    bundles: Annotated[list[Path], typer.Argument(metavar="BUNDLE...", help="Each is named after its folder.")],
     host: str = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
     backend: Backend = "auto",

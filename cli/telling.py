@@ -35,9 +35,7 @@ def _show(facts: dict[str, Any], as_json: bool) -> None:
 
 def _inline(value: Any, nested: bool = False) -> str:
     if isinstance(value, dict):
-        text = ", ".join(
-            f"{key} {_inline(item, True)}" for key, item in value.items() if item not in (None, [], {})
-        )
+        text = ", ".join(f"{key} {_inline(item, True)}" for key, item in value.items() if item not in (None, [], {}))
         return f"({text})" if nested else text or "none"
     if isinstance(value, list):
         return f"[{', '.join(_inline(item, True) for item in value[:8])}{', ...' * (len(value) > 8)}]"

@@ -15,9 +15,7 @@ from mdha.runtime.graph.editing import attributes_of, inputs_of, nodes_of
 def write_graph(model: ir.Model, path: Path) -> None:
     NameFixPass()(model)
     expand(model)
-    if foreign := sorted(
-        {f"{node.domain}::{node.op_type}" for node in model.graph.all_nodes() if node.domain}
-    ):
+    if foreign := sorted({f"{node.domain}::{node.op_type}" for node in model.graph.all_nodes() if node.domain}):
         raise InputError(f"the model uses operators outside standard ONNX: {', '.join(foreign)}")
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=1024, alignment=4096)

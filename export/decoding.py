@@ -168,9 +168,7 @@ class DecodingSubject(Subject):
         logits = getattr(result, "logits", result[0] if isinstance(result, tuple | list) else result)
         if not isinstance(logits, Tensor) or logits.shape != shape:
             got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise InputError(
-                f"the reference must return logits {list(shape)}, not {got}; wrap it in a function"
-            )
+            raise InputError(f"the reference must return logits {list(shape)}, not {got}; wrap it in a function")
         return logits.float().cpu()
 
 
@@ -178,8 +176,6 @@ def _row(tokens: list[int], chunks: list[int], source: list[int] | None, score_a
     length = len(tokens) - 1
     ends = np.cumsum(chunks)
     # In a long row, the tokens on both sides of each cut, where state is handed over.
-    edges = sorted(
-        {int(p) for end in ends for p in (end - 2, end - 1, end, end + 1) if 0 <= p < length} | {0}
-    )
+    edges = sorted({int(p) for end in ends for p in (end - 2, end - 1, end, end + 1) if 0 <= p < length} | {0})
     traced = list(range(length)) if length <= 64 else edges
     return Row(tokens, chunks, list(range(length)) if score_all else edges, traced, source)

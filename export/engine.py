@@ -79,9 +79,7 @@ def build(
                 built = _build_in_child(opened, record, Path(work), device, progress)
                 _publish(opened, built, Path(work))
         except OSError as error:
-            raise InputError(
-                f"cannot write to {folder}: {error.strerror}; build in a writable copy"
-            ) from None
+            raise InputError(f"cannot write to {folder}: {error.strerror}; build in a writable copy") from None
     final = current or built
     return Built([folder / file for file in final.plans.values()], current is not None, final.notes)
 
@@ -114,17 +112,13 @@ def _planned(bundle: Bundle, options: BuildOptions, device: int) -> EngineRecord
         if unknown := [arch for arch in options.archs if arch not in known]:
             raise InputError(f"TensorRT-RTX cannot build for {unknown[0]}; it builds for {', '.join(known)}")
         if options.version_compatible or options.hardware_compatibility != "none":
-            raise InputError(
-                "the compatibility options are TensorRT's; with TensorRT-RTX, name the GPUs with --arch"
-            )
+            raise InputError("the compatibility options are TensorRT's; with TensorRT-RTX, name the GPUs with --arch")
         targets = options.archs
     else:
         gpu = describe_gpu(device)
         targets = [gpu["arch"]]
         if options.archs not in ([], targets):
-            raise InputError(
-                f"TensorRT builds only for its own GPU ({targets[0]}); --arch needs the 'rtx' extra"
-            )
+            raise InputError(f"TensorRT builds only for its own GPU ({targets[0]}); --arch needs the 'rtx' extra")
     fields: dict[str, Any] = {
         "name": "-".join([flavour, *(targets or ["default"]), *["plugin"] * options.plugin]),
         "graph_hash": bundle.graph_hash,
@@ -142,16 +136,12 @@ def _up_to_date(bundle: Bundle, wanted: EngineRecord) -> EngineRecord | None:
     for record in read_records(bundle, strict=False):
         paths = {graph: bundle.path / "engines" / file for graph, file in record.plans.items()}
         same = record.model_dump(include={"key", "version", "targets"}).items() <= wanted.model_dump().items()
-        if same and all(
-            path.is_file() and file_hash(path) == record.sha256[graph] for graph, path in paths.items()
-        ):
+        if same and all(path.is_file() and file_hash(path) == record.sha256[graph] for graph, path in paths.items()):
             return record
     return None
 
 
-def _build_in_child(
-    bundle: Bundle, record: EngineRecord, work: Path, device: int, progress: Progress
-) -> EngineRecord:
+def _build_in_child(bundle: Bundle, record: EngineRecord, work: Path, device: int, progress: Progress) -> EngineRecord:
     """The child writes one JSON message a line to its stdout, and all else to the log."""
     job = {
         "bundle": str(bundle.path),
@@ -179,9 +169,7 @@ def _build_in_child(
         raise BackendError(last["error"])
     how = signal.Signals(-child.returncode).name if child.returncode < 0 else f"exit code {child.returncode}"
     said = (work / "log").read_text(errors="replace").strip().splitlines()[-1:]
-    raise BackendError(
-        f"the TensorRT builder crashed with {how}; the bundle is unchanged. {''.join(said)[:300]}"
-    )
+    raise BackendError(f"the TensorRT builder crashed with {how}; the bundle is unchanged. {''.join(said)[:300]}")
 
 
 def _publish(bundle: Bundle, record: EngineRecord, work: Path) -> None:

@@ -60,9 +60,7 @@ def _monitor(trt: Any, send: Send) -> Any:
     return Monitor()
 
 
-def make_config(
-    trt: Any, parsed: Parsed, bundle: Bundle, graph: str, record: EngineRecord, monitor: Any
-) -> Any:
+def make_config(trt: Any, parsed: Parsed, bundle: Bundle, graph: str, record: EngineRecord, monitor: Any) -> Any:
     from polygraphy.backend.trt import CreateConfig, Profile
 
     options, made = record.options, []
@@ -77,9 +75,7 @@ def make_config(
         from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
         capabilities = [divmod(int(arch[2:]), 10) for arch in record.targets] or None
-        config = CreateConfigRTX(compute_capabilities=capabilities, **settings)(
-            parsed.builder, parsed.network
-        )
+        config = CreateConfigRTX(compute_capabilities=capabilities, **settings)(parsed.builder, parsed.network)
         if bundle.manifest.generates:
             config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Capturing a CUDA graph needs it.
     else:
@@ -132,9 +128,7 @@ def build_plans(bundle: Bundle, record: EngineRecord, work: Path, device: int, s
             cause = "".join(logger.errors[-1:])[:500] or "it gave no reason"
             raise BackendError(f"TensorRT could not build the {graph} graph: {cause}")
         if not fused:
-            record.notes.append(
-                f"TensorRT has no fused attention kernel for the {graph} graph, and decomposes it"
-            )
+            record.notes.append(f"TensorRT has no fused attention kernel for the {graph} graph, and decomposes it")
         file = record.plans[graph] = f"{record.name}.{graph}.{record.key[:8]}.engine"
         with (work / file).open("wb") as stream:
             stream.write(plan)

@@ -33,9 +33,7 @@ def named_outputs(result: Any, name: str = "output") -> dict[str, Tensor]:
     if isinstance(result, Mapping):
         parts = {key if name == "output" else f"{name}_{key}": value for key, value in result.items()}
     elif isinstance(result, tuple | list):
-        parts = dict(
-            zip(getattr(result, "_fields", [f"{name}_{i}" for i in range(len(result))]), result, strict=True)
-        )
+        parts = dict(zip(getattr(result, "_fields", [f"{name}_{i}" for i in range(len(result))]), result, strict=True))
     else:
         return {}
     return {key: x for part, value in parts.items() for key, x in named_outputs(value, str(part)).items()}
@@ -43,16 +41,10 @@ def named_outputs(result: Any, name: str = "output") -> dict[str, Tensor]:
 
 class Examples:
     def __init__(self, module: nn.Module, example: Mapping[str, Tensor], axes: DynamicAxes | None) -> None:
-        if (
-            not isinstance(example, Mapping)
-            or not example
-            or not all(isinstance(x, Tensor) for x in example.values())
-        ):
+        if not isinstance(example, Mapping) or not example or not all(isinstance(x, Tensor) for x in example.values()):
             raise InputError("example_inputs must be a dict of tensors by argument name")
         self._module = module
-        self.example = {
-            k: (x.float() if x.is_floating_point() else x).detach().cpu() for k, x in example.items()
-        }
+        self.example = {k: (x.float() if x.is_floating_point() else x).detach().cpu() for k, x in example.items()}
         try:
             self.outputs = self.call(self.example)
         except InputError:
@@ -79,9 +71,7 @@ class Examples:
             )
             for name, x in self.example.items()
         ]
-        self.sizes = {
-            a: self.example[name].shape[i] for name, found in axes.items() for i, a in found.items()
-        }
+        self.sizes = {a: self.example[name].shape[i] for name, found in axes.items() for i, a in found.items()}
 
     def _guess_axes(self, batch_axis: int, length_axis: int) -> DynamicAxes:
         """Sequences are ids of rank 2 or floats of rank 3. Other inputs follow where their sizes match."""
@@ -120,9 +110,7 @@ class Examples:
         changed = inputs[spec.name].clone()
         changed.select(at, 0).copy_(self.resized(sizes, 1)[spec.name].select(at, 0))
         try:
-            before, after = (
-                next(iter(self.call(x).values())) for x in (inputs, inputs | {spec.name: changed})
-            )
+            before, after = (next(iter(self.call(x).values())) for x in (inputs, inputs | {spec.name: changed}))
         except Exception:  # `limits` reports a module that takes no other shape
             return False
         if before.dim() <= at or before.shape[at] != sizes[axis]:
@@ -132,9 +120,7 @@ class Examples:
 
     def call(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         with torch.no_grad():
-            outputs = named_outputs(
-                fresh_copy(self._module)(**{name: x.clone() for name, x in inputs.items()})
-            )
+            outputs = named_outputs(fresh_copy(self._module)(**{name: x.clone() for name, x in inputs.items()}))
         return {f"{name}_out" if name in inputs else name: x for name, x in outputs.items()}
 
     def resized(self, sizes: Mapping[str, int], seed: int) -> dict[str, Tensor]:
@@ -158,7 +144,7 @@ class Examples:
 
     def limits(self, max_batch: int, max_length: int) -> dict[str, tuple[int, int]]:
         """The range of each axis that the module itself accepts, up to these caps."""
-        ranges = {}
+        ranges: dict[str, tuple[int, int]] = {}
         for axis, size in self.sizes.items():
             cap = max_batch if axis == "batch" else max_length
             errors: list[Exception] = []
@@ -177,11 +163,7 @@ class Examples:
                     f"the module's code bakes in a {axis} of {size}: it fails at {size + 1} ({brief(errors[0])}); "
                     "remove the constant, or name only the axes that may vary in dynamic_axes"
                 )
-            most = (
-                size - 1 + bisect_left(range(size, cap), True, key=fails)
-                if size < cap and fails(cap)
-                else cap
-            )
+            most = size - 1 + bisect_left(range(size, cap), True, key=fails) if size < cap and fails(cap) else cap
             least = 1 + bisect_left(range(1, size), True, key=lambda n: not fails(n)) if fails(1) else 1
             ranges[axis] = (min(least, most), most)
         return ranges

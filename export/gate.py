@@ -32,9 +32,7 @@ def run_gate(bundle: Bundle, cases: list[Case], progress: Progress = silent) -> 
 
 
 def _stages(cases: list[Case]) -> list[str]:
-    return [
-        name for name in cases[0].expected["source"].traces if not (is_conv_state(name) or is_kv_state(name))
-    ]
+    return [name for name in cases[0].expected["source"].traces if not (is_conv_state(name) or is_kv_state(name))]
 
 
 def _check_canonical(

@@ -5,7 +5,6 @@ come near fp16's limit.
 """
 
 import re
-from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
@@ -37,12 +36,10 @@ def _is_weight(value: ir.Value) -> bool:
 
 
 class Halving:
-    """`peak` gives a computed tensor's largest measured size. `state` names the inputs that are state."""
+    """`peaks` has each computed tensor's largest measured size. `state` names the inputs that are state."""
 
-    def __init__(
-        self, model: ir.Model, dtype: ir.DataType, peak: Callable[[str], float], state: set[str]
-    ) -> None:
-        self._graph, self._dtype, self._measured, self._state = model.graph, dtype, peak, state
+    def __init__(self, model: ir.Model, dtype: ir.DataType, peaks: dict[str, float], state: set[str]) -> None:
+        self._graph, self._dtype, self._measured, self._state = model.graph, dtype, peaks, state
         self._casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
         self._narrowed: set[ir.Value] = set()
 
@@ -57,9 +54,7 @@ class Halving:
                 peak = max(self._peak(value) for value in [*floats, *node.outputs])
                 if not peak <= FP16_LIMIT:
                     narrow, pending[node.name or node.op_type] = False, peak
-            stage = next(
-                (x.name for x in node.outputs if re.fullmatch(r"layers\.\d+\.\w+", x.name or "")), None
-            )
+            stage = next((x.name for x in node.outputs if re.fullmatch(r"layers\.\d+\.\w+", x.name or "")), None)
             if stage and pending:
                 wide[stage], pending = max(pending.values()), {}
             self._convert(node, floats, narrow)
@@ -82,13 +77,12 @@ class Halving:
             return float(np.abs(array_of(value)).max(initial=0))
         # A block's mask is made to fit fp16, though without the usual room.
         is_mask = (node := value.producer()) is not None and node.op_type == "Layout"
-        return 0.0 if is_mask else self._measured(value.name or "")
+        return 0.0 if is_mask else self._measured.get(value.name or "", 0.0)
 
     def _convert(self, node: ir.Node, floats: list[ir.Value], narrow: bool) -> None:
         for index, value in enumerate(node.inputs):
-            if value in floats and value is not None and (narrow or value in self._narrowed):
-                if node.op_type != "Shape":
-                    node.replace_input_with(index, self._as(value, self._dtype if narrow else _FLOAT, node))
+            if value is not None and value in (floats if narrow else self._narrowed) and node.op_type != "Shape":
+                node.replace_input_with(index, self._as(value, self._dtype if narrow else _FLOAT, node))
         for inner in node.attributes.values():
             if inner.type == ir.AttributeType.GRAPH:  # Branches and loops read outer values by name.
                 for child in ir.traversal.RecursiveGraphIterator(inner.value):

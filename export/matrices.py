@@ -102,16 +102,10 @@ def condition_inputs(matrices: list[Matrix], moments: dict[Key, Moments], smooth
         groups[inputs_of(matrix.products[0])[0]].append(matrix)
     for x, group in groups.items():
         norm = x.producer()
-        if (
-            norm is None
-            or norm.op_type not in ("LayerNormalization", "RMSNormalization")
-            or x.is_graph_output()
-        ):
+        if norm is None or norm.op_type not in ("LayerNormalization", "RMSNormalization") or x.is_graph_output():
             continue
         _, *parameters = (value for value in inputs_of(norm) if value is not None)
-        if len(x.uses()) != len(group) or not all(
-            p.is_initializer() and len(p.shape) == 1 for p in parameters
-        ):
+        if len(x.uses()) != len(group) or not all(p.is_initializer() and len(p.shape) == 1 for p in parameters):
             continue
         found = moments[group[0].graph, x.name or ""]
         shift = found.mean if len(parameters) == 2 else torch.zeros_like(found.mean)
@@ -121,7 +115,7 @@ def condition_inputs(matrices: list[Matrix], moments: dict[Key, Moments], smooth
             columns = torch.cat([matrix.weight() for matrix in group]).square().mean(0).sqrt()
             ratio = (inputs + 0.05 * inputs.median() + 1e-12) / (columns + 0.05 * columns.median() + 1e-12)
             scale = (ratio / ratio.median()).sqrt().clamp(1 / 16, 16)
-        for index, (parameter, minus) in enumerate(zip(parameters, (0, shift), strict=False), 1):
+        for index, (parameter, minus) in enumerate(zip(parameters, (0 * shift, shift), strict=False), 1):
             _set_input(norm, index, (torch.tensor(array_of(parameter)) - minus) / scale)
         for matrix in group:
             if len(parameters) == 2:

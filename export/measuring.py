@@ -52,9 +52,7 @@ class Moments:
     @property
     def products(self) -> Tensor | None:
         """The mean of x x^T, if it was kept."""
-        return (
-            self.scatter / self.rows + torch.outer(self.mean, self.mean) if self.scatter.dim() == 2 else None
-        )
+        return self.scatter / self.rows + torch.outer(self.mean, self.mean) if self.scatter.dim() == 2 else None
 
 
 class _Watched(CanonicalBackend):
@@ -85,9 +83,7 @@ class _Watched(CanonicalBackend):
         with closing(Pool(self)) as pool:
             (row,) = case.rows
             slot, tokens = pool.acquire(row.source), row.tokens[:-1]
-            chunks = [
-                tokens[start : start + pool.max_chunk] for start in range(0, len(tokens), pool.max_chunk)
-            ]
+            chunks = [tokens[start : start + pool.max_chunk] for start in range(0, len(tokens), pool.max_chunk)]
             return [pool.step([slot], [chunk], [len(chunk)])[0]["logits"] for chunk in chunks]
 
 
@@ -108,9 +104,7 @@ def activation_statistics(
     _watch(bundle, data, inputs, watch)
     for (_, name), moments in found.items():
         if not moments.variance.isfinite().all():
-            raise InputError(
-                f"{name} is not finite or overflows fp32 when squared; fix the model, or export in fp32"
-            )
+            raise InputError(f"{name} is not finite or overflows fp32 when squared; fix the model, or export in fp32")
     return found
 
 
@@ -161,9 +155,7 @@ class Trial:
                     losses.append((theirs.exp() * (theirs - ours)).sum(-1).flatten())
                 else:
                     finite = theirs.isfinite()
-                    losses.append(
-                        ((theirs - ours)[finite].square().sum() / theirs[finite].square().sum())[None]
-                    )
+                    losses.append(((theirs - ours)[finite].square().sum() / theirs[finite].square().sum())[None])
         return float(torch.cat(losses).nan_to_num().mean()) if losses else 0.0
 
     def close(self) -> None:

@@ -20,9 +20,7 @@ class Parsed:
     rewrites: dict[str, int]
 
 
-def parse_graph(
-    trt: Any, logger: Any, bundle: Bundle, graph: str, plugin: bool, fused_attention: bool
-) -> Parsed:
+def parse_graph(trt: Any, logger: Any, bundle: Bundle, graph: str, plugin: bool, fused_attention: bool) -> Parsed:
     path = bundle.path / bundle.manifest.graphs[graph].file
     model = read_graph(path)
     rewrites = lower_for_tensorrt(model, plugin, fused_attention)

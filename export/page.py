@@ -28,9 +28,7 @@ def _chart(title: str, unit: str, series: dict[str, list[float]], tolerance: flo
     count = max(map(len, series.values()), default=0)
     if not count:
         return None
-    finite = [
-        max(x, _FLOOR) for values in (*series.values(), [tolerance]) for x in values if math.isfinite(x)
-    ]
+    finite = [max(x, _FLOOR) for values in (*series.values(), [tolerance]) for x in values if math.isfinite(x)]
     low, high = math.floor(math.log10(min(finite))), math.floor(math.log10(max(finite))) + 1
 
     def x(index: int) -> float:
@@ -47,7 +45,6 @@ def _chart(title: str, unit: str, series: dict[str, list[float]], tolerance: flo
         "rows": [(y(10.0**power), f"1e{power}") for power in range(low, high + 1, 1 + (high - low) // 10)],
         "columns": [(x(index), index) for index in range(0, count, 1 + count // 13)],
         "series": {
-            name: [(x(i), y(value), value) for i, value in enumerate(values)]
-            for name, values in series.items()
+            name: [(x(i), y(value), value) for i, value in enumerate(values)] for name, values in series.items()
         },
     }

@@ -53,9 +53,7 @@ def write_polygraphy_cases(path: str | os.PathLike[str], folder: Path) -> str:
     report = new_report(bundle.manifest)
     with closing(_Recording(bundle)) as backend:
         if backend.simulated:
-            raise InputError(
-                f"{bundle.manifest.precision} is only simulated here; use an fp32, int8 or int4 bundle"
-            )
+            raise InputError(f"{bundle.manifest.precision} is only simulated here; use an fp32, int8 or int4 bundle")
         check(backend, load_cases(bundle.path), report)
     report.require()
     results = RunResults()
@@ -66,9 +64,7 @@ def write_polygraphy_cases(path: str | os.PathLike[str], folder: Path) -> str:
 
     # Polygraphy's onnxruntime fuses Q/DQ weights with activation quantisation, as the cpu back end does.
     share = report.tolerances["activations"]
-    largest = max(
-        float(np.abs(x[np.isfinite(x)]).max(initial=0)) for _, out in backend.calls for x in out.values()
-    )
+    largest = max(float(np.abs(x[np.isfinite(x)]).max(initial=0)) for _, out in backend.calls for x in out.values())
     files = ["--load-inputs", str(folder / "inputs.json"), "--load-outputs", str(folder / "outputs.json")]
     limits = ["--atol", f"{share * largest:.2g}", "--rtol", "0"]
     model = str(Path(path) / "model.onnx")

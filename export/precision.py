@@ -51,12 +51,9 @@ def _halve(bundle: Bundle, data: list[Case], dtype: ir.DataType) -> None:
         peaks = activation_peaks(bundle, data, tensors) if dtype == ir.DataType.FLOAT16 else {}
         state = {spec.name for spec in manifest.state}
         for graph, model in models.items():
-            wide = Halving(
-                model, dtype, lambda name, graph=graph: peaks.get((graph, name), 0.0), state
-            ).apply()  # type: ignore[misc]
-            manifest.notes += [
-                f"{name} reaches {peak:.3g}, so it stays in fp32" for name, peak in wide.items()
-            ]
+            own = {name: peak for (owner, name), peak in peaks.items() if owner == graph}
+            wide = Halving(model, dtype, own, state).apply()
+            manifest.notes += [f"{name} reaches {peak:.3g}, so it stays in fp32" for name, peak in wide.items()]
         types = {value.name: value.dtype for value in models["model"].graph.inputs}
         for spec in manifest.state:
             spec.dtype = (types[spec.name] or dtype).numpy().name

@@ -65,9 +65,7 @@ def _compensated(weight: Tensor, steps: Tensor, covariance: Tensor) -> Tensor:
     """GPTQ (Frantar et al. 2022): rounds the strongest input first, and lets the others absorb its error."""
     order = covariance.diag().argsort(descending=True)
     damped = covariance[order][:, order].double()
-    damped.diagonal().add_(
-        _DAMPING * damped.diag().median().clamp(min=0) + 1e-4 * damped.diag().mean() + 1e-12
-    )
+    damped.diagonal().add_(_DAMPING * damped.diag().median().clamp(min=0) + 1e-4 * damped.diag().mean() + 1e-12)
     lower, failed = torch.linalg.cholesky_ex(damped)
     if failed:
         return (weight / steps).round().clamp(-8, 7)

@@ -47,11 +47,9 @@ def _array_cases(arrays: dict[str, np.ndarray], manifest: Manifest) -> list[Case
     batched = {x.name: x.shape.index("batch") for x in specs if "batch" in x.shape and x.name in arrays}
     batched = {name: axis for name, axis in batched.items() if axis < arrays[name].ndim}
     rows = max((arrays[name].shape[axis] for name, axis in batched.items()), default=1)
-    cases = []
+    cases: list[Case] = []
     for start in range(0, max(rows, 1), size):
-        parts = {
-            name: np.split(arrays[name], [start, start + size], axis)[1] for name, axis in batched.items()
-        }
+        parts = {name: np.split(arrays[name], [start, start + size], axis)[1] for name, axis in batched.items()}
         cases.append(Case(f"input {len(cases) + 1}", inputs=checked(manifest, arrays | parts)))
     return cases
 
@@ -67,7 +65,7 @@ class _Staged(nn.Module):
         self.model = model
 
     def forward(self, tensors: list[Tensor]) -> Tensor:
-        return self.model._run(tensors[0], _NamingMixer(*tensors[:1], *tensors[1:2]))
+        return self.model._run(tensors[0], _NamingMixer(tensors[0], tensors[1] if len(tensors) > 1 else None))
 
 
 class _OurSubject(Subject):
@@ -107,11 +105,7 @@ class EncoderSubject(_OurSubject):
         ]
         example = [torch.zeros(6, 7, dtype=torch.int64), torch.zeros(6, 7, dtype=torch.bool)]
         model = trace(_Staged(self._model), example, inputs, [self._output])
-        return {
-            "model": _traced(
-                model, inputs, {"batch": (1, self.limits.max_batch), "length": (1, self._length)}
-            )
-        }
+        return {"model": _traced(model, inputs, {"batch": (1, self.limits.max_batch), "length": (1, self._length)})}
 
     def cases(self) -> list[Case]:
         corpus = Corpus(self._vocabulary, "gate")
@@ -122,16 +116,11 @@ class EncoderSubject(_OurSubject):
             "full batch": [4 + row % 9 for row in range(min(self.limits.max_batch, 64))],
             "maximum length": [self._length],
         }
-        return [
-            self._case(name, [corpus.take(min(n, self._length)) for n in rows])
-            for name, rows in lengths.items()
-        ]
+        return [self._case(name, [corpus.take(min(n, self._length)) for n in rows]) for name, rows in lengths.items()]
 
     def calibration(self) -> list[Case]:
         corpus = Corpus(self._vocabulary, "calibration")
-        return [
-            self._case("", [corpus.take(min(self._length, n)) for n in (128, 128, 64, 16)]) for _ in range(12)
-        ]
+        return [self._case("", [corpus.take(min(self._length, n)) for n in (128, 128, 64, 16)]) for _ in range(12)]
 
     def cases_from(self, path: Path, manifest: Manifest) -> list[Case]:
         if path.suffix.lower() == ".npz":
@@ -240,15 +229,11 @@ class ModuleSubject(Subject):
             "longer": {axis: 4 if axis == "batch" else 2 * size + 3 for axis, size in given.items()},
             "smallest": dict.fromkeys(given, 1),
             "full batch": {axis: 64 if axis == "batch" else 3 for axis in given},
-            "maximum length": {
-                axis: 1 if axis == "batch" else most for axis, (_, most) in self._axes.items()
-            },
+            "maximum length": {axis: 1 if axis == "batch" else most for axis, (_, most) in self._axes.items()},
         }
         cases = [self._case(name, sizes, seed) for seed, (name, sizes) in enumerate(shapes.items(), 2)]
         if all(self._within(axis, size) == size for axis, size in given.items()):
-            cases.insert(
-                0, Case("example", inputs={name: x.numpy() for name, x in self._examples.example.items()})
-            )
+            cases.insert(0, Case("example", inputs={name: x.numpy() for name, x in self._examples.example.items()}))
         return cases
 
     def calibration(self) -> list[Case]:

@@ -22,9 +22,7 @@ _TRACED = {"batch": 6, "length": 7, "window": 11, "selected": 5, "source_length"
 class _StepMixer(Mixer):
     """Emits the blocks of `runtime.graph.blocks` where the eager mixer computes."""
 
-    def __init__(
-        self, given: dict[str, Tensor], slopes: Tensor | None, tables: list[Tensor], last: int
-    ) -> None:
+    def __init__(self, given: dict[str, Tensor], slopes: Tensor | None, tables: list[Tensor], last: int) -> None:
         self._given, self._tables, self.new_state = given, tables, dict[str, Tensor]()
         tokens, window = given["tokens"], given["window"]
         heads, kind = (1, torch.bool) if slopes is None else (len(slopes), torch.float32)
@@ -48,9 +46,7 @@ class _StepMixer(Mixer):
         )
         return y
 
-    def attend(
-        self, layer: str, qkv: Tensor, config: AttentionConfig, causal: bool, dropout: float
-    ) -> Tensor:
+    def attend(self, layer: str, qkv: Tensor, config: AttentionConfig, causal: bool, dropout: float) -> Tensor:
         given, rotary = self._given, [*self._tables, self.positions] if self._tables else []
         caches = [given[layer + "key"], given[layer + "value"]]
         y, self.new_state[layer + "key"], self.new_state[layer + "value"] = block(
@@ -112,16 +108,11 @@ def state_specs(model: LanguageModel, max_length: int, max_chunk: int) -> list[S
         "full": config.width,
         "none": 0,
     }[config.conv]
-    kinds: list[tuple[str, list[int], str]] = [
-        (name, [heads, capacity, size], "append") for name in ("key", "value")
-    ]
+    kinds: list[tuple[str, list[int], str]] = [(name, [heads, capacity, size], "append") for name in ("key", "value")]
     if channels and config.kernel_size > 1:
         kinds.insert(0, ("conv", [config.kernel_size - 1, channels], "replace"))
     if isinstance(model, EncoderDecoder):
-        kinds += [
-            (f"cross_{name}", [heads, aligned(max_length, 128), size], "constant")
-            for name in ("key", "value")
-        ]
+        kinds += [(f"cross_{name}", [heads, aligned(max_length, 128), size], "constant") for name in ("key", "value")]
     for layer in range(config.layers):
         for part, shape, update in kinds:
             name = f"layers.{layer}.{part}"
@@ -136,9 +127,7 @@ def _ids(name: str, *shape: str, below: int | None = None) -> TensorSpec:
 
 def _example(spec: TensorSpec) -> Tensor:
     """Tracing reads only shapes, so the pages of a large cache are never touched."""
-    return torch.empty(
-        [_TRACED[x] if isinstance(x, str) else x for x in spec.shape], dtype=getattr(torch, spec.dtype)
-    )
+    return torch.empty([_TRACED[x] if isinstance(x, str) else x for x in spec.shape], dtype=getattr(torch, spec.dtype))
 
 
 def trace_step(model: LanguageModel, limits: Limits, state: list[StateSpec]) -> Traced:

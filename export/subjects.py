@@ -46,9 +46,7 @@ def subject_for(
         return EncoderSubject(model, max_length, max_batch)
     if isinstance(model, VisionTransformer):
         return VisionSubject(model, max_batch)
-    raise InputError(
-        f"to export a {type(model).__name__}, pass example_inputs: a dict of tensors by argument name"
-    )
+    raise InputError(f"to export a {type(model).__name__}, pass example_inputs: a dict of tensors by argument name")
 
 
 def _in_fp32_on_cpu(model: nn.Module) -> nn.Module:

@@ -22,9 +22,7 @@ from mdha.runtime.manifest import TensorSpec
 OPSET, IR_VERSION = 24, 11  # TensorRT 11 documents opsets up to 24.
 
 
-def block(
-    kind: str, inputs: Sequence[Tensor | None], like: Sequence[Any], **attributes: Any
-) -> Sequence[Tensor]:
+def block(kind: str, inputs: Sequence[Tensor | None], like: Sequence[Any], **attributes: Any) -> Sequence[Tensor]:
     """Traces as one node of the `mdha` domain. `like` has a tensor or a (dtype, shape) for each output."""
     outputs = [(x.dtype, x.shape) if isinstance(x, Tensor) else x for x in like]
     return torch.onnx.ops.symbolic_multi_out(
@@ -67,13 +65,10 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def trace(
-    module: nn.Module, inputs: Sequence[Tensor], specs: Sequence[TensorSpec], outputs: list[str]
-) -> ir.Model:
+def trace(module: nn.Module, inputs: Sequence[Tensor], specs: Sequence[TensorSpec], outputs: list[str]) -> ir.Model:
     """`module.forward` takes the inputs as one list. The named axes of `specs` are dynamic."""
     dynamic = [
-        {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
-        for spec in specs
+        {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)} for spec in specs
     ]
     try:
         with evaluating(module), _quiet():
@@ -87,19 +82,13 @@ def trace(
                 optimize=False,
             )
             assert converted is not None
-            _fold_weights(
-                converted.model
-            )  # Before the optimiser, which would copy them and lose their names.
+            _fold_weights(converted.model)  # Before the optimiser, which would copy them and lose their names.
             converted.optimize()
     except MdhaError:
         raise
     except Exception as error:  # tracing runs the user's code
-        cause = (
-            error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__ else error
-        )
-        raise InputError(
-            f"torch.export cannot trace this model: {type(cause).__name__}: {brief(cause)}"
-        ) from error
+        cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__ else error
+        raise InputError(f"torch.export cannot trace this model: {type(cause).__name__}: {brief(cause)}") from error
     model = converted.model
     _name_axes(model, specs)
     _apply_names(model)
@@ -160,4 +149,4 @@ def _transposed(tensor: ir.TensorProtocol, order: Sequence[int]) -> ir.TensorPro
     def make() -> ir.TensorProtocol:
         return ir.tensor(torch.from_numpy(tensor.numpy()).permute(*order).contiguous().numpy())
 
-    return ir.LazyTensor(make, tensor.dtype, ir.Shape([tensor.shape[axis] for axis in order]))
+    return ir.LazyTensor(make, tensor.dtype, ir.Shape([tensor.shape.numpy()[axis] for axis in order]))

@@ -54,7 +54,7 @@ class SelfAttention(nn.Module):
             weights = self.qkv.weight.split(list(sizes.values()))
             pairs = zip(inputs.split(config.width, -1), weights, strict=True)
             qkv = torch.cat([nn.functional.linear(rows, weight) for rows, weight in pairs], -1)
-            return mixer.stage(layer + "projection", qkv + self.qkv.bias if config.bias else qkv)
+            return mixer.stage(layer + "projection", qkv if self.qkv.bias is None else qkv + self.qkv.bias)
 
         qkv = mixer.stage(layer + "projection", self.qkv(x))
         chosen = [part for part in sizes if part in config.conv_on]
@@ -108,9 +108,7 @@ class MultiDConvHeadAttention(SelfAttention):
     def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> Tensor:
         return self._run(x, None, padding_mask)[0]
 
-    def step(
-        self, x: Tensor, state: State | None = None, padding_mask: Tensor | None = None
-    ) -> tuple[Tensor, State]:
+    def step(self, x: Tensor, state: State | None = None, padding_mask: Tensor | None = None) -> tuple[Tensor, State]:
         """Continues from `state` with any number of new tokens."""
         if not self.causal:
             raise InputError("bidirectional attention has no state to continue from; call the layer instead")

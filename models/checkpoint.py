@@ -70,8 +70,7 @@ class Architecture(nn.Module):
         for name, value in tensors.items():
             if value.shape != wanted[name].shape:
                 raise InputError(
-                    f"{origin}: {name} has shape {list(value.shape)}, "
-                    f"but the config needs {list(wanted[name].shape)}"
+                    f"{origin}: {name} has shape {list(value.shape)}, but the config needs {list(wanted[name].shape)}"
                 )
             if not torch.isfinite(value).all():
                 raise InputError(f"{origin}: {name} holds NaN or infinity; use an earlier checkpoint")
@@ -165,6 +164,5 @@ def _state_dicts(content: Any, key: str) -> dict[str, dict[str, Tensor]]:
 
 def unwrapped(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {
-        ".".join(part for part in name.split(".") if part not in _WRAPPERS): value
-        for name, value in tensors.items()
+        ".".join(part for part in name.split(".") if part not in _WRAPPERS): value for name, value in tensors.items()
     }

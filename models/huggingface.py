@@ -22,7 +22,8 @@ Tensors = dict[str, Tensor]
 Imported = tuple[Architecture, Tensors, list[str]]
 """An empty model, the tensors under our names, and the biases that the original does not have."""
 
-_ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu2": "squared_relu"}
+_ACTIVATIONS: Fields = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu2": "squared_relu"}
+_FILTERS: dict[int, Any] = {2: "bilinear", 3: "bicubic"}
 
 
 def download(name: str) -> Path:
@@ -63,9 +64,7 @@ def from_huggingface(folder: Path) -> Architecture:
 def _importer(fields: Fields) -> Callable[[Fields, Tensors, Path], Imported]:
     importers = {"gpt2": _gpt2, "llama": _llama, "vit": _vit}
     if (kind := str(fields.get("model_type"))) not in importers:
-        raise InputError(
-            f"model_type {kind!r} cannot be imported; the supported ones are {', '.join(importers)}"
-        )
+        raise InputError(f"model_type {kind!r} cannot be imported; the supported ones are {', '.join(importers)}")
     return importers[kind]
 
 
@@ -83,11 +82,9 @@ def _per_layer(prefix: str, names: dict[str, str]) -> dict[str, str]:
     return {f"{prefix}.*.{theirs}": f"layers.*.{ours}" for theirs, ours in names.items()}
 
 
-def _eos_ids(fields: Fields, folder: Path) -> list[int]:
+def _eos_ids(fields: Fields, folder: Path) -> tuple[int, ...]:
     ids = _optional_json(folder / "generation_config.json").get("eos_token_id", fields.get("eos_token_id"))
-    return [
-        i for i in (ids if isinstance(ids, list) else [ids]) if i is not None and i < fields["vocab_size"]
-    ]
+    return tuple(i for i in (ids if isinstance(ids, list) else [ids]) if i is not None and i < fields["vocab_size"])
 
 
 def _gpt2(fields: Fields, tensors: Tensors, folder: Path) -> Imported:
@@ -100,7 +97,7 @@ def _gpt2(fields: Fields, tensors: Tensors, folder: Path) -> Imported:
         layers=fields["n_layer"],
         ffn_width=fields.get("n_inner"),
         max_length=fields["n_positions"],
-        activation=_ACTIVATIONS.get(activation, activation),
+        activation=_ACTIVATIONS.get(activation) or activation,
         norm_eps=fields.get("layer_norm_epsilon", 1e-5),
         attention_scale=None if fields.get("scale_attn_weights", True) else 1.0,
         tie_head=fields.get("tie_word_embeddings", True),
@@ -123,7 +120,7 @@ def _gpt2(fields: Fields, tensors: Tensors, folder: Path) -> Imported:
 
 def _llama(fields: Fields, tensors: Tensors, folder: Path) -> Imported:
     rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
-    base = rope.get("rope_theta", fields.get("rope_theta", 10000.0))
+    base = (fields | rope).get("rope_theta", 10000.0)
     head_size = fields.get("head_dim") or fields["hidden_size"] // fields["num_attention_heads"]
     activation = fields.get("hidden_act", "silu")
     config = DecoderConfig(
@@ -135,7 +132,7 @@ def _llama(fields: Fields, tensors: Tensors, folder: Path) -> Imported:
         layers=fields["num_hidden_layers"],
         ffn_width=fields["intermediate_size"],
         max_length=fields["max_position_embeddings"],
-        activation=_ACTIVATIONS.get(activation, activation),
+        activation=_ACTIVATIONS.get(activation) or activation,
         gated=True,
         norm="rms",
         norm_eps=fields.get("rms_norm_eps", 1e-6),
@@ -162,12 +159,12 @@ def _llama(fields: Fields, tensors: Tensors, folder: Path) -> Imported:
     return Decoder._empty(config), tensors, [f"layers.*.{name}.bias" for name in absent]
 
 
-def _rotary_divisors(rope: Fields, base: float, head_size: int) -> list[float] | None:
+def _rotary_divisors(rope: Fields, base: float, head_size: int) -> tuple[float, ...] | None:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return None
     if kind == "linear":
-        return [rope["factor"]] * (head_size // 2)
+        return (rope["factor"],) * (head_size // 2)
     if kind != "llama3":
         raise InputError(f"rope scaling {kind!r} cannot be imported; default, linear and llama3 can")
     # Frequencies that turn often within the original context stay; slow ones are divided by the factor.
@@ -175,7 +172,7 @@ def _rotary_divisors(rope: Fields, base: float, head_size: int) -> list[float] |
     turns = rope["original_max_position_embeddings"] / wavelengths
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = ((turns - low) / (high - low)).clamp(0, 1)
-    return (1 / (kept + (1 - kept) / rope["factor"])).tolist()
+    return tuple((1 / (kept + (1 - kept) / rope["factor"])).tolist())
 
 
 def _vit(fields: Fields, tensors: Tensors, folder: Path) -> Imported:
@@ -186,19 +183,19 @@ def _vit(fields: Fields, tensors: Tensors, folder: Path) -> Imported:
     normalise = pixels.get("do_normalize", True)
     labels, activation = fields.get("id2label", {}), fields.get("hidden_act", "gelu")
     config = VisionConfig(
-        labels=[labels.get(str(i), f"LABEL_{i}") for i in range(len(tensors["classifier.weight"]))],
+        labels=tuple(labels.get(str(i), f"LABEL_{i}") for i in range(len(tensors["classifier.weight"]))),
         width=fields["hidden_size"],
         heads=fields["num_attention_heads"],
         layers=fields["num_hidden_layers"],
         ffn_width=fields["intermediate_size"],
-        activation=_ACTIVATIONS.get(activation, activation),
+        activation=_ACTIVATIONS.get(activation) or activation,
         norm_eps=fields.get("layer_norm_eps", 1e-12),
         image_size=fields["image_size"],
         patch_size=fields["patch_size"],
         channels=fields.get("num_channels", 3),
-        image_mean=pixels.get("image_mean", [0.5]) if normalise else [0.0],
-        image_std=pixels.get("image_std", [0.5]) if normalise else [1.0],
-        resample={2: "bilinear", 3: "bicubic"}.get(pixels.get("resample", 2), pixels.get("resample")),
+        image_mean=pixels.get("image_mean", (0.5,)) if normalise else (0.0,),
+        image_std=pixels.get("image_std", (0.5,)) if normalise else (1.0,),
+        resample=_FILTERS.get(pixels.get("resample", 2)) or pixels["resample"],
     )
     layer = {f"attention.attention.{part}": f"attention.{part[0]}" for part in ("query", "key", "value")}
     layer |= {

@@ -6,7 +6,7 @@ import re
 from torch import Tensor
 
 from mdha.errors import InputError
-from mdha.models.config import DecoderConfig
+from mdha.models.config import DecoderConfig, Taps
 from mdha.models.decoder import Decoder
 from mdha.models.mapping import TapOrder, map_decoder
 
@@ -50,7 +50,7 @@ def from_labml(tensors: dict[str, Tensor], heads: int | None) -> Decoder:
         kernel_size, kernels = shape(first + "kernels", 2)
     else:
         kernels, _, kernel_size = shape(first + "conv.weight", 3)
-    taps = {1: "single", width: "per_head"}.get(kernels, "shared_heads")
+    taps: Taps = "per_head" if kernels == width else "single" if kernels == 1 else "shared_heads"
     if taps == "shared_heads" or efficient:
         if heads not in (None, width // kernels):
             raise InputError(f"--heads is {heads}, but the taps show {width // kernels} heads; leave it out")

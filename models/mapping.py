@@ -114,9 +114,7 @@ def _grouped_by_projection(name: str, value: Tensor, config: StackConfig) -> Ten
     return value.unflatten(0, (config.heads, 3, -1)).transpose(0, 1).flatten(0, 2)
 
 
-def _fuse(
-    tensors: dict[str, Tensor], match: re.Match[str], config: StackConfig, zeros: Sequence[str]
-) -> None:
+def _fuse(tensors: dict[str, Tensor], match: re.Match[str], config: StackConfig, zeros: Sequence[str]) -> None:
     """Packs separate Q, K and V tensors into the one tensor that `match` names."""
     prefix, kind, suffix = match.groups()
     sizes = config._projections

@@ -124,9 +124,7 @@ class Mixer:
         groups = x.shape[2] // weight.shape[1]
         return F.conv1d(x.transpose(1, 2), weight, bias, groups=groups).transpose(1, 2)
 
-    def attend(
-        self, layer: str, qkv: Tensor, config: AttentionConfig, causal: bool, dropout: float
-    ) -> Tensor:
+    def attend(self, layer: str, qkv: Tensor, config: AttentionConfig, causal: bool, dropout: float) -> Tensor:
         heads = [config.heads, config._kv_heads, config._kv_heads]
         q, k, v = split_heads(qkv, config._head_size).split(heads, 1)
         if self.rotary is not None:

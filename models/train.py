@@ -66,9 +66,7 @@ def train(
     split = len(tokens) - max(2, int(len(tokens) * _HELD_OUT))
     length = min(length, model.config.max_length)
     if split <= length:
-        raise InputError(
-            f"the text has {len(tokens)} tokens, too few for windows of {length}; lower --length"
-        )
+        raise InputError(f"the text has {len(tokens)} tokens, too few for windows of {length}; lower --length")
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not taps_only or ".conv." in name)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -38,9 +38,7 @@ def _compiler() -> tuple[Any, list[int]]:
 
         return nvrtc, list(nvrtc.nvrtcVersion()[1:])
     except (ImportError, RuntimeError) as error:
-        raise BackendError(
-            f"the plugin needs NVRTC: pip install nvidia-cuda-nvrtc ({brief(error)})"
-        ) from None
+        raise BackendError(f"the plugin needs NVRTC: pip install nvidia-cuda-nvrtc ({brief(error)})") from None
 
 
 def check_compiler(driver: str) -> None:
@@ -65,9 +63,7 @@ def compile_kernel(variant: Variant, target: str) -> bytes:
         return data
 
     try:
-        options = [
-            option.encode() for option in (f"--gpu-architecture={target}", "-std=c++17", *variant.defines)
-        ]
+        options = [option.encode() for option in (f"--gpu-architecture={target}", "-std=c++17", *variant.defines)]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = fetch("ProgramLog").rstrip(b"\0").decode()
             raise BackendError(f"the plugin's kernel does not compile for {target}: {' '.join(log.split())}")

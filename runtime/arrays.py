@@ -79,6 +79,4 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         with np.load(path, allow_pickle=False) as archive:
             return {name: np.asarray(archive[name]) for name in archive.files}
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-        raise InputError(
-            f"cannot read {path} as named arrays ({brief(error)}); write it with numpy.savez"
-        ) from None
+        raise InputError(f"cannot read {path} as named arrays ({brief(error)}); write it with numpy.savez") from None

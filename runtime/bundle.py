@@ -72,8 +72,7 @@ def _read_manifest(path: Path) -> Manifest:
     version = fields.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise BundleError(
-            f"{path.parent} has format version {version}, but this mdha reads up to {FORMAT_VERSION}; "
-            "upgrade mdha"
+            f"{path.parent} has format version {version}, but this mdha reads up to {FORMAT_VERSION}; upgrade mdha"
         )
     checksum = fields.pop("checksum", None)
     try:

@@ -58,10 +58,7 @@ def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:
             }
             for name, how in manifest.parity["backends"].items()
         ]
-        + [
-            {"backend": x["backend"], "where": f"run here on {x['gpu']}", "verdict": x["verdict"]}
-            for x in checked
-        ],
+        + [{"backend": x["backend"], "where": f"run here on {x['gpu']}", "verdict": x["verdict"]} for x in checked],
         "tools": manifest.tools,
     }
 

@@ -10,9 +10,7 @@ from mdha.runtime.parity.check import versions
 
 
 def diagnose() -> dict[str, Any]:
-    installed = versions(
-        "torch", "onnxruntime", "onnxruntime-gpu", "cuda-bindings", "tensorrt", "tensorrt-rtx"
-    )
+    installed = versions("torch", "onnxruntime", "onnxruntime-gpu", "cuda-bindings", "tensorrt", "tensorrt-rtx")
     advice = []
     try:
         driver, gpus = list_gpus()
@@ -25,9 +23,7 @@ def diagnose() -> dict[str, Any]:
         providers = onnxruntime.get_available_providers()
     except (ImportError, AttributeError) as error:
         providers = []
-        advice.append(
-            f"onnxruntime does not load ({brief(error)}): pip install --force-reinstall onnxruntime-gpu"
-        )
+        advice.append(f"onnxruntime does not load ({brief(error)}): pip install --force-reinstall onnxruntime-gpu")
 
     if {"onnxruntime", "onnxruntime-gpu"} <= installed.keys():
         advice.append(
@@ -37,9 +33,7 @@ def diagnose() -> dict[str, Any]:
     elif gpus and "CUDAExecutionProvider" not in providers:
         advice.append("for the cuda back end: pip uninstall -y onnxruntime && pip install onnxruntime-gpu")
     if gpus and len(versions("nvidia-cudnn-cu13")) == 1:
-        advice.append(
-            "unless CUDA and cuDNN are installed system-wide: pip install 'onnxruntime-gpu[cuda,cudnn]'"
-        )
+        advice.append("unless CUDA and cuDNN are installed system-wide: pip install 'onnxruntime-gpu[cuda,cudnn]'")
     flavours = {name: installed[name] for name in ("tensorrt", "tensorrt-rtx") if name in installed}
     if not flavours:
         advice.append("to build engines: pip install tensorrt, or tensorrt-rtx, which builds without a GPU")

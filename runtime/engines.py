@@ -77,9 +77,7 @@ def read_records(bundle: Bundle, strict: bool = True) -> list[EngineRecord]:
 def version_mismatch(record: EngineRecord, bundle: Bundle, version: str) -> str | None:
     if record.graph_hash != bundle.graph_hash:
         return "was built from another graph or other weights"
-    built, here = (
-        [int(part) for part in text.split(".") if part.isdecimal()] for text in (record.version, version)
-    )
+    built, here = ([int(part) for part in text.split(".") if part.isdecimal()] for text in (record.version, version))
     newer = record.options.version_compatible and built[:1] == here[:1] and here >= built
     if record.version != version and not newer:
         return f"was built with {PACKAGES[record.flavour]} {record.version}, but this machine has {version}"
@@ -103,10 +101,7 @@ def profiles(manifest: Manifest, graph: str) -> list[Shapes]:
     spec = manifest.graphs[graph]
     shapes: dict[str, list[int | str]] = {tensor.name: tensor.shape for tensor in spec.inputs}
     usual = {"batch": 4, "selected": 1, "window": 512}
-    base = {
-        axis: (low, min(max(usual.get(axis, 128), low), high), high)
-        for axis, (low, high) in spec.axes.items()
-    }
+    base = {axis: (low, min(max(usual.get(axis, 128), low), high), high) for axis, (low, high) in spec.axes.items()}
     tables = [base]
     if base.get("batch") == (1, 1, 1):  # TensorRT-RTX 1.7 fails on some integer graphs with a fixed batch.
         tables = [base | {"batch": (1, 1, 2)}]

@@ -13,12 +13,11 @@ from mdha.errors import InputError, brief
 def read_image(path: Path, config: dict[str, Any]) -> np.ndarray:
     """[1, channels, size, size]: upright, resized and normalised as the model's config says."""
     try:
-        with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
-            with Image.open(path) as file:
-                image = ImageOps.exif_transpose(file)
-                if image.mode.startswith("I;16"):  # Pillow would clip these, not scale them.
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                image = image.convert("RGB" if config["channels"] == 3 else "L")
+        with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning), Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith("I;16"):  # Pillow would clip these, not scale them.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            image = image.convert("RGB" if config["channels"] == 3 else "L")
     except (OSError, ValueError, Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise InputError(f"cannot read {path} as an image ({brief(error)}); use a PNG or JPEG file") from None
     size = config["image_size"]

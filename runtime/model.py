@@ -124,9 +124,7 @@ class Model(_Closing):
         config, length = self._manifest.config, self._manifest.limits.max_length or 0
         self._tokenizer = open_tokenizer(bundle.file("tokenizer.json"))
         self._vocabulary = Vocabulary(config.get("vocab_size", 0), length, self._tokenizer)
-        self._sources = Vocabulary(
-            config.get("source_vocab_size") or self._vocabulary.size, length, self._tokenizer
-        )
+        self._sources = Vocabulary(config.get("source_vocab_size") or self._vocabulary.size, length, self._tokenizer)
         if self._manifest.generates:
             try:
                 self._scheduler = Scheduler(Pool(backend, state_bytes), prefix_cache_bytes, speculate)
@@ -230,9 +228,7 @@ class Model(_Closing):
         stop: Stop = None,
     ) -> Iterator[Any]:
         """Yields `generate`'s text as it is decoded, in whole characters. Without a tokenizer it yields ids."""
-        request = self._request(
-            prompt, Sampling(max_tokens, temperature, top_k, top_p, seed, stop_strings(stop))
-        )
+        request = self._request(prompt, Sampling(max_tokens, temperature, top_k, top_p, seed, stop_strings(stop)))
         if self._tokenizer is None:
             return (update.token for _, update in self._follow([request]) if update.token is not None)
         return (update.text for _, update in self._follow([request]) if update.text)
@@ -240,9 +236,7 @@ class Model(_Closing):
     def run(self, /, **arrays: Any) -> dict[str, np.ndarray]:
         """Runs a stateless model on named arrays."""
         if self._manifest.generates:
-            raise InputError(
-                "this bundle decodes with state; use generate, logits or sequence instead of run"
-            )
+            raise InputError("this bundle decodes with state; use generate, logits or sequence instead of run")
         inputs = checked(self._manifest, arrays)
         with self._lock:
             if not self._close.alive:
@@ -262,9 +256,7 @@ class Model(_Closing):
         else:
             ids = context = self._vocabulary.ids(prompt, add_special_tokens)
         if len(ids) == limit and settings.max_tokens:
-            raise InputError(
-                f"the prompt fills this bundle's limit of {limit} tokens; shorten it to generate"
-            )
+            raise InputError(f"the prompt fills this bundle's limit of {limit} tokens; shorten it to generate")
         if settings.stop and self._tokenizer is None:
             raise InputError("this bundle has no tokenizer, so stop strings cannot be matched")
         text = TextStream(self._tokenizer, context, settings.stop) if self._tokenizer else None

@@ -242,9 +242,7 @@ class Pool:
         for bank, (before, _) in self._staging.items():
             if first * bank.slot_bytes % memory.alignment:
                 memory.copy(before.slots(0, batch), bank.slots(first, batch))
-        outputs = self.backend.run(
-            "model", self._arrays(rows, first, batch, chunk), self._bound(first, batch)
-        )
+        outputs = self.backend.run("model", self._arrays(rows, first, batch, chunk), self._bound(first, batch))
 
         # Only rows that were fed take the new convolution state, so a failed call changes nothing.
         together = rows[-1].slot.index - rows[0].slot.index + 1 == len(rows)

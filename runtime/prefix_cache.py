@@ -60,9 +60,7 @@ class PrefixCache:
             return
         snapshot = self._pool.save(slot, parent.stop)
         size = snapshot.buffer.size + logits.nbytes + _OVERHEAD_BYTES
-        segment = _Segment(
-            tokens[parent.stop : slot.length], parent, snapshot, logits.copy(), {}, slot.length, size
-        )
+        segment = _Segment(tokens[parent.stop : slot.length], parent, snapshot, logits.copy(), {}, slot.length, size)
         parent.children.setdefault(segment.tokens[0], []).append(segment)
         self.size += size
         self._touch(segment)

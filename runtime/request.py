@@ -55,9 +55,7 @@ class Request:
         if self.settings.logprobs is not None:
             logprobs = logits - log_sum_exp(logits)
             update.logprob = float(logprobs[token])
-            update.alternatives = {
-                int(i): float(logprobs[i]) for i in likeliest(logits, self.settings.logprobs)
-            }
+            update.alternatives = {int(i): float(logprobs[i]) for i in likeliest(logits, self.settings.logprobs)}
         ended = token in self.eos_ids
         if self.text is not None and not ended:
             update.text = self.text.push(token)

@@ -43,9 +43,7 @@ class Sampling:
         if len(self.stop) > MAX_STOP_STRINGS or not all(
             isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop
         ):
-            raise InputError(
-                f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters"
-            )
+            raise InputError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
 
 
 def stop_strings(stop: Any) -> tuple[str, ...]:
@@ -59,16 +57,12 @@ class Sampler:
     def __init__(self, settings: Sampling) -> None:
         self._settings = settings
         if settings.temperature:
-            self._random = np.random.default_rng(
-                None if settings.seed is None else int(settings.seed) % 2**64
-            )
+            self._random = np.random.default_rng(None if settings.seed is None else int(settings.seed) % 2**64)
 
     def __call__(self, logits: np.ndarray) -> int:
         best = int(logits.argmax())  # argmax returns the first NaN, if there is one
         if not math.isfinite(logits[best]):
-            raise NonFiniteError(
-                "the model's logits are not finite; run `mdha verify`, or use a wider precision"
-            )
+            raise NonFiniteError("the model's logits are not finite; run `mdha verify`, or use a wider precision")
         settings = self._settings
         if settings.temperature == 0:
             return best

@@ -85,9 +85,7 @@ class Scheduler:
         saved: dict[_Running, Snapshot] = {}
         try:
             for run in (run for run in plan if run.draft):
-                saved[run] = self.pool.save(
-                    run.slot, run.slot.length
-                )  # With no K/V, only the convolution state.
+                saved[run] = self.pool.save(run.slot, run.slot.length)  # With no K/V, only the convolution state.
             counts = [1 + len(run.draft) for run in plan]
             outputs = self.pool.step([run.slot for run in plan], list(plan.values()), counts)
             for run, output in zip(plan, outputs, strict=True):

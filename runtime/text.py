@@ -34,9 +34,7 @@ class Vocabulary:
             raise self._too_long(f"{len(prompt)} tokens")
         for token in prompt:
             if isinstance(token, bool) or not isinstance(token, int | np.integer):
-                raise InputError(
-                    f"expected one flat list of whole-number token ids, but it holds {token!r:.40}"
-                )
+                raise InputError(f"expected one flat list of whole-number token ids, but it holds {token!r:.40}")
             if not 0 <= token < self.size:
                 raise InputError(f"token id {token} is outside the vocabulary; ids are 0 to {self.size - 1}")
         return [int(token) for token in prompt]
@@ -117,7 +115,5 @@ def parse_ids(text: str) -> list[int]:
     words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
     for word in words:
         if not word.removeprefix("-").isdecimal() or len(word) > 18:
-            raise InputError(
-                f"this model has no tokenizer, so it takes token ids such as '1 2 3', not {word!r:.40}"
-            )
+            raise InputError(f"this model has no tokenizer, so it takes token ids such as '1 2 3', not {word!r:.40}")
     return [int(word) for word in words]

@@ -39,9 +39,7 @@ def test_imports_run_one_way(folder):
                 for alias in node.names:
                     top, part, *_ = f"{getattr(node, 'module', '')}.{alias.name}.".lstrip(".").split(".")
                     assert top != "torch" or folder in ("models", "export"), file
-                    assert top != "mdha" or part not in MAY_IMPORT or part in MAY_IMPORT[folder] | {folder}, (
-                        file
-                    )
+                    assert top != "mdha" or part not in MAY_IMPORT or part in MAY_IMPORT[folder] | {folder}, file
 
 
 @pytest.mark.parametrize("module", PUBLIC)
@@ -66,10 +64,7 @@ def test_the_runtime_group_is_the_dependencies_without_the_tracing_ones():
 def test_a_platform_gets_one_onnxruntime_with_any_extras(system, machine):
     lists = [PROJECT["project"]["dependencies"], *PROJECT["project"]["optional-dependencies"].values()]
     wheels = [Requirement(text) for found in lists for text in found if text.startswith("onnxruntime")]
-    assert (
-        sum(wheel.marker.evaluate({"sys_platform": system, "platform_machine": machine}) for wheel in wheels)
-        == 1
-    )
+    assert sum(wheel.marker.evaluate({"sys_platform": system, "platform_machine": machine}) for wheel in wheels) == 1
 
 
 @pytest.mark.parametrize("compiler", ["cc", "false"], ids=["with a compiler", "without one"])
@@ -79,9 +74,7 @@ def test_the_wheel_has_every_file_and_works_outside_the_checkout(tmp_path, monke
     for folder in MAY_IMPORT:
         shutil.copytree(ROOT / folder, source / folder, ignore=skipped)
     expected = {
-        f"mdha/{x.relative_to(source)}".replace("mdha/mdha/", "mdha/")
-        for x in source.rglob("*")
-        if x.is_file()
+        f"mdha/{x.relative_to(source)}".replace("mdha/mdha/", "mdha/") for x in source.rglob("*") if x.is_file()
     }
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, source)
@@ -98,9 +91,7 @@ def test_the_wheel_has_every_file_and_works_outside_the_checkout(tmp_path, monke
         assert sum(x.file_size for x in wheel.infolist() if "/demo/" in x.filename) <= 2_000_000
         wheel.extractall(tmp_path / "site")
     # -S leaves out the editable install, so only the wheel's files can be found.
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
-    }
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])}
     for arguments in (["export", "demo", "-o", "b"], ["generate", "b", "--prompt", "The "]):
         command = [sys.executable, "-S", "-m", "mdha.cli", *arguments]
         result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)

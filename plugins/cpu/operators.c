@@ -105,7 +105,7 @@ static Status attention(float scale, const int64_t* numbers, const Tensor* in, v
 }
 
 static Definition definitions[] = {
-    {{0}, "IntegerProduct", product, {FLOAT, UINT8, FLOAT, FLOAT}, 3, 4, 1, {"outputs", "block", "bits"}},
+    {{0}, "IntegerProduct", product, {FLOAT, UINT8, FLOAT, FLOAT}, 3, 4, 1, {"columns", "block", "bits"}},
     {{0}, "Convolution", convolution, {FLOAT, FLOAT, FLOAT, FLOAT}, 3, 4, 2, {NULL}},
     {{0}, "InPlaceAttention", attention, {FLOAT, FLOAT, FLOAT, INT64, FLOAT, FLOAT, FLOAT}, 4, 7, 3, {"heads"}},
 };

@@ -118,7 +118,7 @@ class Gpu:
     def allocate_pinned(self, size: int) -> Buffer:
         """Host memory that copies can use asynchronously. Its `owner` is an array over it."""
         address = int(self.call("cudaMallocHost", max(size, 1)))
-        buffer = Buffer(address, size, np.frombuffer((ctypes.c_ubyte * size).from_address(address), np.uint8))
+        buffer = Buffer(address, size, np.ctypeslib.as_array((ctypes.c_ubyte * size).from_address(address)))
         self._buffers.add(buffer)
         return buffer
 
@@ -152,9 +152,7 @@ class Gpu:
         loop, rows = (0, 1) if source.shape[0] <= source.shape[1] or too_wide else (1, 0)
         kind = self.cuda.cudaMemcpyKind.cudaMemcpyDefault
         for index in range(source.shape[loop]):
-            to, start = (
-                view.buffer.address + view.offset + index * view.strides[loop] for view in (target, source)
-            )
+            to, start = (view.buffer.address + view.offset + index * view.strides[loop] for view in (target, source))
             pitched = (to, target.strides[rows], start, source.strides[rows])
             self.call("cudaMemcpy2DAsync", *pitched, source.shape[2], source.shape[rows], kind, self.stream)
 

@@ -132,9 +132,7 @@ def open_session(model: ir.Model, options: Any, providers: list[Any]) -> Any:
         if tensor.dtype in (ir.DataType.FLOAT, ir.DataType.UINT8):
             made[name] = tensor
             shape = ir.Shape(tensor.shape.numpy())
-            value.const_value = ir.ExternalTensor(
-                "memory", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
-            )
+            value.const_value = ir.ExternalTensor("memory", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name)
     try:
         serialised = ir.to_proto(model).SerializeToString()
     finally:

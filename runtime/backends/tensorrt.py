@@ -40,9 +40,7 @@ class TensorRTBackend(Backend):
                 for graph in bundle.manifest.graphs:
                     engine = self._runtime.deserialize_cuda_engine(_read_plan(bundle, record, graph))
                     if engine is None:
-                        raise BackendError(
-                            f"TensorRT refused the engine {record.name}; run `mdha build` again"
-                        )
+                        raise BackendError(f"TensorRT refused the engine {record.name}; run `mdha build` again")
                     self._runners[graph] = Runner(trt, engine, self._gpu, self.manifest, graph, self._graphs)
         except BaseException:
             self.close()

@@ -42,9 +42,7 @@ class Runner:
     All contexts share one scratch buffer, since calls never overlap.
     """
 
-    def __init__(
-        self, trt: Any, engine: Any, gpu: Gpu, manifest: Manifest, graph: str, capture: bool
-    ) -> None:
+    def __init__(self, trt: Any, engine: Any, gpu: Gpu, manifest: Manifest, graph: str, capture: bool) -> None:
         self._trt, self._engine, self._gpu, self._capture = trt, engine, gpu, capture
         self._outputs = {spec.name: np.dtype(spec.dtype) for spec in manifest.graphs[graph].outputs}
         self._captured: OrderedDict[Any, _Call] = OrderedDict()
@@ -94,9 +92,7 @@ class Runner:
 
     def _config(self, profile: int) -> Any:
         config = _required(self._engine.create_runtime_config(), "create a runtime config")
-        config.set_execution_context_allocation_strategy(
-            self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        )
+        config.set_execution_context_allocation_strategy(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         if hasattr(config, "create_runtime_cache"):  # TensorRT-RTX compiles kernels for each context.
             self._cache = self._cache or _required(config.create_runtime_cache(), "create a kernel cache")
             _required(config.set_runtime_cache(self._cache), "set the kernel cache")
@@ -107,29 +103,21 @@ class Runner:
 
     def _context(self, profile: int) -> Any:
         context = _required(self._engine.create_execution_context(self._configs[profile]), "create a context")
-        context.set_optimization_profile_async(
-            profile, self._gpu.stream
-        )  # It raises where others return False.
+        context.set_optimization_profile_async(profile, self._gpu.stream)  # It raises where others return False.
         context.set_device_memory(self._scratch.address, self._scratch.size)
         return context
 
     def _prepare(self, context: Any, arrays: Arrays, state: Bindings | None) -> _Call:
         state = state or Bindings()
-        shapes = {name: array.shape for name, array in arrays.items()} | {
-            x.name: x.shape for x in state.inputs
-        }
+        shapes = {name: array.shape for name, array in arrays.items()} | {x.name: x.shape for x in state.inputs}
         for name, shape in shapes.items():
             _required(context.set_input_shape(name, shape), f"take {name} with shape {list(shape)}")
         if missing := context.infer_shapes():
             raise BackendError(f"TensorRT has no shape for {', '.join(missing)}; run `mdha build` again")
         inputs = {name: (array.shape, array.dtype) for name, array in arrays.items()}
-        outputs = {
-            name: (tuple(context.get_tensor_shape(name)), dtype) for name, dtype in self._outputs.items()
-        }
+        outputs = {name: (tuple(context.get_tensor_shape(name)), dtype) for name, dtype in self._outputs.items()}
         if any(size < 0 for shape, _ in outputs.values() for size in shape):
-            raise BackendError(
-                "an output's shape depends on the data, which this back end cannot run; use another"
-            )
+            raise BackendError("an output's shape depends on the data, which this back end cannot run; use another")
 
         call = _Call(context, input_bytes=_size(inputs.values()))
         call.total_bytes = call.input_bytes + _size(outputs.values())
@@ -139,9 +127,7 @@ class Runner:
             for name, (shape, dtype) in tensors.items():
                 staged[name] = _Staged(offset, np.ndarray(shape, dtype, self._host.owner, offset))
                 offset += _size([(shape, dtype)])
-        addresses = {
-            name: self._device.address + x.offset for name, x in (call.inputs | call.outputs).items()
-        }
+        addresses = {name: self._device.address + x.offset for name, x in (call.inputs | call.outputs).items()}
         for name, address in (addresses | {x.name: x.address for x in state.inputs + state.outputs}).items():
             _required(context.set_tensor_address(name, address), f"bind {name}")
         return call
@@ -167,9 +153,7 @@ class Runner:
         gpu, capturable = self._gpu, getattr(call.context, "is_stream_capturable", None)
         if capturable is not None and not capturable(gpu.stream):
             return
-        gpu.call(
-            "cudaStreamBeginCapture", gpu.stream, gpu.cuda.cudaStreamCaptureMode.cudaStreamCaptureModeRelaxed
-        )
+        gpu.call("cudaStreamBeginCapture", gpu.stream, gpu.cuda.cudaStreamCaptureMode.cudaStreamCaptureModeRelaxed)
         graph = None
         try:
             try:

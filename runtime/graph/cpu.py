@@ -34,14 +34,10 @@ def fuse_convolutions(model: ir.Model, use_native: bool) -> int:
         x, state, _, weight, bias, *_ = *node.inputs, None
         op = Builder()
         if use_native:
-            by_tap = op(
-                "Transpose", op("Squeeze", weight, [1]), perm=[1, 0]
-            )  # onnxruntime folds these at load.
+            by_tap = op("Transpose", op("Squeeze", weight, [1]), perm=[1, 0])  # onnxruntime folds these at load.
             results = op.many(f"{native.DOMAIN}::Convolution", 2, x, state, by_tap, bias)
         else:
-            results = op.many(
-                "com.microsoft::CausalConvWithState", 2, x, weight, bias, state, channels_last=1
-            )
+            results = op.many("com.microsoft::CausalConvWithState", 2, x, weight, bias, state, channels_last=1)
         op.replace(node, results)
     return len(sites)
 
@@ -62,9 +58,7 @@ def native_attentions(model: ir.Model) -> int:
 def fuse_attentions(model: ir.Model) -> int:
     """Split, RotaryEmbedding, TensorScatter, Slice and Attention -> GroupQueryAttention, in place."""
     lengths: dict[ir.Node, tuple[ir.Value, ir.Value]] = {}
-    sites = [
-        (node, layout) for node in nodes_of(model, "CachedAttention", DOMAIN) if (layout := _layout(node))
-    ]
+    sites = [(node, layout) for node in nodes_of(model, "CachedAttention", DOMAIN) if (layout := _layout(node))]
     for node, layout in sites:
         qkv, keys, values, positions, window, mask, *rotary = node.inputs
         op, settings = Builder(), attributes_of(node)
@@ -76,7 +70,7 @@ def fuse_attentions(model: ir.Model) -> int:
                 op("Cast", total, to=ir.DataType.INT32),
             )
         # One more row, for a full sequence that idles in a batch.
-        tables = [op("Pad", table, [0, 0, 1, 0]) for table in rotary[:2]] or [None, None]
+        tables = [op("Pad", rotary[index], [0, 0, 1, 0]) if rotary else None for index in range(2)]
         alibi = mask if len(layout.inputs) > 3 else None
         results = op.many(
             "com.microsoft::GroupQueryAttention",
@@ -108,14 +102,8 @@ def fuse_transposed_weights(model: ir.Model) -> int:
     count = 0
     for node in nodes_of(model, "MatMul"):
         transpose = made_by(node.inputs[1], "Transpose")
-        if (
-            transpose
-            and inputs_of(transpose)[0].is_initializer()
-            and attributes_of(transpose)["perm"] == (1, 0)
-        ):
+        if transpose and inputs_of(transpose)[0].is_initializer() and attributes_of(transpose)["perm"] == (1, 0):
             op = Builder()
-            op.replace(
-                node, [op("com.microsoft::FusedMatMul", node.inputs[0], transpose.inputs[0], transB=1)]
-            )
+            op.replace(node, [op("com.microsoft::FusedMatMul", node.inputs[0], transpose.inputs[0], transB=1)])
             count += 1
     return count

@@ -105,7 +105,7 @@ def add_weight(graph: ir.Graph, name: str, data: np.ndarray | ir.TensorProtocol)
         name += "_"
     tensor = ir.tensor(data) if isinstance(data, np.ndarray) else data
     tensor.name = name
-    value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+    value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
     graph.register_initializer(value)
     return value
 

@@ -46,7 +46,7 @@ def fuse_integer_products(model: ir.Model, kernel: Literal["native", "integer", 
             if other.is_initializer() and other.shape == [outputs]:
                 last, bias = add, other
         if kernel == "native" and blocked and block % 16 == 0 and inputs % block == 0:
-            name, sizes = f"{native.DOMAIN}::IntegerProduct", {"outputs": outputs, "block": block}
+            name, sizes = f"{native.DOMAIN}::IntegerProduct", {"columns": outputs, "block": block}
             packed, rest = native.pack_weights(by_output[0].T, by_output[1].T, bits), [bias]
         else:
             name, sizes = "com.microsoft::MatMulNBits", {"K": inputs, "N": outputs, "block_size": block}

@@ -54,9 +54,7 @@ def insert_plugin(model: ir.Model) -> int:
         x, state, counts, weight, *given = inputs_of(node)
         by_tap = np.ascontiguousarray(array_of(weight)[:, 0].T)
         taps = add_weight(model.graph, f"{weight.name}.by_tap", by_tap)
-        bias = (
-            given[0] if given else add_weight(model.graph, f"{weight.name}.zeros", np.zeros_like(by_tap[0]))
-        )
+        bias = given[0] if given else add_weight(model.graph, f"{weight.name}.zeros", np.zeros_like(by_tap[0]))
         op = Builder()
         results = op.many(
             f"{NAMESPACE}::{NAME}",

@@ -48,7 +48,7 @@ class Case:
 
 
 def save_cases(folder: Path, cases: list[Case]) -> None:
-    plans, arrays = [], {}
+    plans, arrays = [], dict[str, np.ndarray]()
     for index, case in enumerate(cases):
         arrays |= {f"{index}/inputs/{name}": array for name, array in case.inputs.items()}
         sizes = {}

@@ -18,7 +18,8 @@ def versions(*packages: str) -> dict[str, str]:
     """Of mdha and those of `packages` that are installed."""
     found = {"mdha": __version__}
     for name in packages:
-        found |= {name: package.version for package in metadata.distributions(name=name)}
+        for package in metadata.distributions(name=name):
+            found.setdefault(name, package.version)
     return found
 
 

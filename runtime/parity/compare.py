@@ -24,15 +24,12 @@ _STAGES = {
 class Comparison:
     """One back end's results for some cases."""
 
-    def __init__(
-        self, backend: Backend, cases: list[Case], results: list[Results], limits: Tolerances
-    ) -> None:
+    def __init__(self, backend: Backend, cases: list[Case], results: list[Results], limits: Tolerances) -> None:
         self._name, self._simulated, self._limits = backend.name, backend.simulated, limits
         self._runs = list(zip(cases, results, strict=True))
         traces = [case.expected["source"].traces for case in cases]
         self._typical = {
-            name: float(np.median(np.concatenate([found[name][:, -1] for found in traces])))
-            for name in traces[0]
+            name: float(np.median(np.concatenate([found[name][:, -1] for found in traces]))) for name in traces[0]
         }
         lowering = limits.activations if backend.quantises_activations else limits.lowering
         self._bounds = {"source": (limits.error, limits.state), "canonical": (lowering, lowering)}
@@ -110,10 +107,11 @@ class Comparison:
             for name, errors in self._trace_errors(expected, actual)
         ]
         errors = _output_errors(expected, actual)
-        last = ("logits", errors, _logit_steps(case)) if case.rows else ("outputs", errors, errors * 0)
+        steps = _logit_steps(case) if case.rows else np.zeros(len(errors), int)
+        candidates.append(("logits" if case.rows else "outputs", errors, steps, error))
         found = [
-            (int(np.nan_to_num(steps[bad]).min()), order, name, float(errors[bad].max()))
-            for order, (name, errors, steps, bound) in enumerate([*candidates, (*last, error)])
+            (int(steps[bad].min()), order, name, float(errors[bad].max()))
+            for order, (name, errors, steps, bound) in enumerate(candidates)
             if (bad := ~(errors <= bound)).any()
         ]
         step, _, name, worst = min(found)

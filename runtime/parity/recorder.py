@@ -110,9 +110,7 @@ class Recorder:
             array = np.concatenate([part for row in sorted(parts) for part in parts[row]])
             return array.astype(np.float32) if array.dtype == np.float64 else array
 
-        arrays, traces = (
-            {name: joined(x) for name, x in kept.items()} for kept in (self._arrays, self._traces)
-        )
+        arrays, traces = ({name: joined(x) for name, x in kept.items()} for kept in (self._arrays, self._traces))
         return Results(arrays, traces)
 
 

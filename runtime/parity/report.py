@@ -72,9 +72,7 @@ class Report:
 
     def verdict(self) -> str:
         if self.passed:
-            places = ", ".join(
-                name + " (simulated)" * (how == "simulated") for name, how in self.backends.items()
-            )
+            places = ", ".join(name + " (simulated)" * (how == "simulated") for name, how in self.backends.items())
             return f"parity passed in {self.precision} on {places}"
         first = next(measurement for measurement in self.measurements if not measurement.passed)
         found = (

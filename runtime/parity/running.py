@@ -37,9 +37,7 @@ def _run_steps(pool: Pool, case: Case) -> Results:
     recorder = Recorder(case)
     slots = [pool.acquire(row.source) for row in case.rows]
     for step in range(len(case.rows[0].chunks)):
-        fed = [
-            (i, row, slots[i].length, row.chunks[step]) for i, row in enumerate(case.rows) if row.chunks[step]
-        ]
+        fed = [(i, row, slots[i].length, row.chunks[step]) for i, row in enumerate(case.rows) if row.chunks[step]]
         tokens = [row.tokens[start : start + size] for _, row, start, size in fed]
         tails = [
             start + size - next((p for p in row.scored if start <= p < start + size), start + size - 1)

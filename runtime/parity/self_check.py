@@ -56,9 +56,7 @@ def remember(bundle: Bundle, backend: Backend, report: Report) -> None:
         partial.write_text(json.dumps(verdict | (backend.identity or {})), "utf-8")
         partial.replace(file)
     except OSError as error:
-        _log.warning(
-            "the self-check will run at each load, as %s is not writable; set MDHA_CACHE", error.filename
-        )
+        _log.warning("the self-check will run at each load, as %s is not writable; set MDHA_CACHE", error.filename)
 
 
 def verdicts(bundle: Bundle) -> list[dict[str, Any]]:

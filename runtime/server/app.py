@@ -60,9 +60,7 @@ def listen(host: str, port: int) -> socket.socket:
         bound = socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise InputError(
-            f"cannot listen on {host}:{port}: {cause}; choose another --host or --port"
-        ) from None
+        raise InputError(f"cannot listen on {host}:{port}: {cause}; choose another --host or --port") from None
     # asyncio turns Nagle's delay off only for sockets that name TCP as their protocol.
     return socket.socket(family, kind, protocol, bound.detach())
 

@@ -33,6 +33,7 @@ class Choice:
         return choice
 
     def _name(self, token: int | None) -> str:
+        assert token is not None
         return self._tokenizer.decode([token], skip_special_tokens=False) if self._tokenizer else str(token)
 
     def _entry(self, token: int | None, logprob: float | None) -> dict[str, Any]:
@@ -43,9 +44,7 @@ class Choice:
         others = [[self._entry(*item) for item in (update.alternatives or {}).items()] for update in tokens]
         entries = [self._entry(update.token, update.logprob) for update in tokens]
         if self._chat:
-            return {
-                "content": [entry | {"top_logprobs": top} for entry, top in zip(entries, others, strict=True)]
-            }
+            return {"content": [entry | {"top_logprobs": top} for entry, top in zip(entries, others, strict=True)]}
         offsets = []
         for entry in entries:
             offsets.append(self._offset)

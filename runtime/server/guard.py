@@ -8,7 +8,6 @@ import hashlib
 import hmac
 import json
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -89,9 +88,7 @@ class Guard:
     async def _read(self, scope: Scope, receive: Receive) -> bytes | None:
         """None if the client left."""
         headers, limit = dict(scope["headers"]), int(self._settings.max_body_mib * 2**20)
-        too_large = ApiError(
-            413, f"the body is larger than this server's limit of {limit} bytes", "body_too_large"
-        )
+        too_large = ApiError(413, f"the body is larger than this server's limit of {limit} bytes", "body_too_large")
         if int(headers.get(b"content-length", 0)) > limit:
             raise too_large
         if headers.get(b"content-encoding", b"identity") != b"identity":
@@ -109,14 +106,12 @@ class Guard:
             raise ApiError(408, "the body did not arrive in time", "timeout") from None
         return None
 
-    async def _run(
-        self, scope: Scope, body: bytes, receive: Receive, reply: Send, exchange: Exchange
-    ) -> None:
+    async def _run(self, scope: Scope, body: bytes, receive: Receive, reply: Send, exchange: Exchange) -> None:
         """Ends the route as soon as the client leaves or the time is up."""
-        messages: Iterator[Message] = iter([{"type": "http.request", "body": body}])
+        messages: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
-            return next(messages, None) or await asyncio.Future()
+            return messages.pop() if messages else await asyncio.Future()
 
         route, departure = (
             asyncio.ensure_future(self._app(scope, replay, reply)),
@@ -124,15 +119,11 @@ class Guard:
         )
         try:
             limit = self._settings.request_timeout
-            done, _ = await asyncio.wait(
-                [route, departure], timeout=limit, return_when=asyncio.FIRST_COMPLETED
-            )
+            done, _ = await asyncio.wait([route, departure], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
             if route in done or exchange.finished:
                 await route
             elif not done:
-                raise ApiError(
-                    503, f"the request took longer than this server's limit of {limit:g} s", "timeout"
-                )
+                raise ApiError(503, f"the request took longer than this server's limit of {limit:g} s", "timeout")
         finally:
             route.cancel()
             departure.cancel()

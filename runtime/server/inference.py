@@ -22,11 +22,7 @@ from mdha.runtime.server.workers import Arrays, BatchWorker
 _HEADER = "Inference-Header-Content-Length"
 _TYPES = {
     "BOOL": np.dtype(bool),
-    **{
-        f"{sign}INT{bits}": np.dtype(f"{sign.lower()}int{bits}")
-        for sign in ("", "U")
-        for bits in (8, 16, 32, 64)
-    },
+    **{f"{sign}INT{bits}": np.dtype(f"{sign.lower()}int{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)},
     **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
 }
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
@@ -82,9 +78,7 @@ def inference_routes(registry: Registry) -> APIRouter:
     async def config(request: Request) -> Response:
         name = named(request)
         lists = {
-            side[:-1]: [
-                {"name": x["name"], "data_type": f"TYPE_{x['datatype']}", "dims": x["shape"]} for x in specs
-            ]
+            side[:-1]: [{"name": x["name"], "data_type": f"TYPE_{x['datatype']}", "dims": x["shape"]} for x in specs]
             for side, specs in tensors(name).items()
         }
         return JSONResponse({"name": name, "platform": "mdha", "max_batch_size": 0} | lists)
@@ -97,9 +91,7 @@ def inference_routes(registry: Registry) -> APIRouter:
     async def infer(request: Request) -> Response:
         worker = registry.worker(named(request), BatchWorker)
         request.scope["mdha"].facts["model"] = worker.name
-        body, arrays = await asyncio.to_thread(
-            _read, await request.body(), request.headers.get(_HEADER), worker
-        )
+        body, arrays = await asyncio.to_thread(_read, await request.body(), request.headers.get(_HEADER), worker)
         (results,) = await worker.run([arrays])
         return await asyncio.to_thread(_written, body, results, worker.name)
 
@@ -151,9 +143,7 @@ def _read(raw: bytes, header: str | None, worker: BatchWorker) -> tuple[_Inferen
 
 def _written(body: _Inference, results: Arrays, model: str) -> Response:
     outputs, blobs = [], []
-    for name, binary in (
-        {x.name: x.parameters.binary_data for x in body.outputs} or dict.fromkeys(results)
-    ).items():
+    for name, binary in ({x.name: x.parameters.binary_data for x in body.outputs} or dict.fromkeys(results)).items():
         array = results[name]
         entry: dict[str, Any] = {"name": name, "datatype": _NAMES[array.dtype], "shape": list(array.shape)}
         if body.parameters.binary_data_output if binary is None else binary:
@@ -168,6 +158,4 @@ def _written(body: _Inference, results: Arrays, model: str) -> Response:
     head = json.dumps({"model_name": model, "model_version": "1", "outputs": outputs} | identity).encode()
     if not blobs:
         return Response(head, media_type="application/json")
-    return Response(
-        b"".join([head, *blobs]), media_type="application/octet-stream", headers={_HEADER: str(len(head))}
-    )
+    return Response(b"".join([head, *blobs]), media_type="application/octet-stream", headers={_HEADER: str(len(head))})

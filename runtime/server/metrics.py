@@ -23,9 +23,7 @@ class Metrics:
         self.errors = counter("errors", "Failed requests, also those that failed while streaming.", "code")
         self.first_token = histogram("time_to_first_token_seconds", "From the queue to the first token.")
         self.per_token = histogram("time_per_token_seconds", "Between the tokens of a request.")
-        self.batch_rows = histogram(
-            "batch_rows", "Rows in a stateless model's run.", (1, 2, 4, 8, 16, 32, 64)
-        )
+        self.batch_rows = histogram("batch_rows", "Rows in a stateless model's run.", (1, 2, 4, 8, 16, 32, 64))
         self.queued = gauge("queue_depth", "Requests that wait for their turn.")
         self.running = gauge("running_requests", "Requests that are being computed.")
         self.slots = gauge("slots_in_use", "Sequence slots that hold state.")

@@ -51,9 +51,7 @@ def openai_routes(registry: Registry) -> APIRouter:
     def prepare_completion(raw: bytes) -> Prepared:
         body = parse(CompletionBody, raw)
         worker = registry.worker(body.model, DecodeWorker)
-        settings = body.sampling(
-            _COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens, body.logprobs
-        )
+        settings = body.sampling(_COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens, body.logprobs)
         return (
             body,
             worker,
@@ -79,9 +77,7 @@ def openai_routes(registry: Registry) -> APIRouter:
 
     @router.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await _generate(
-            request.scope["mdha"], *await asyncio.to_thread(prepare_chat, await request.body())
-        )
+        return await _generate(request.scope["mdha"], *await asyncio.to_thread(prepare_chat, await request.body()))
 
     def prepare_embedding(raw: bytes) -> tuple[EmbeddingBody, BatchWorker, list[list[int]]]:
         body = parse(EmbeddingBody, raw)
@@ -99,9 +95,7 @@ def openai_routes(registry: Registry) -> APIRouter:
         for start in range(0, len(rows), size):  # A batch at a time, so that other requests get their turn.
             results = await worker.run([_one_row(ids) for ids in rows[start : start + size]])
             vectors += [_pooled(result, worker.model._manifest.config["pooling"]) for result in results]
-        encode: Any = (
-            np.ndarray.tolist if body.encoding_format == "float" else lambda x: base64.b64encode(x).decode()
-        )
+        encode: Any = np.ndarray.tolist if body.encoding_format == "float" else lambda x: base64.b64encode(x).decode()
         data = [{"object": "embedding", "index": i, "embedding": encode(x)} for i, x in enumerate(vectors)]
         counts = {"prompt_tokens": tokens, "total_tokens": tokens}
         return JSONResponse({"object": "list", "model": worker.name, "data": data, "usage": counts})
@@ -120,27 +114,17 @@ def _pooled(result: Arrays, pooling: str) -> np.ndarray:
     return np.ascontiguousarray(hidden[0] if pooling == "first" else hidden.mean(0), "<f4")
 
 
-async def _generate(
-    exchange: Exchange, body: Generation, worker: DecodeWorker, requests: list[Generating]
-) -> Response:
+async def _generate(exchange: Exchange, body: Generation, worker: DecodeWorker, requests: list[Generating]) -> Response:
     chat = isinstance(body, ChatBody)
     head = {
         "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
-        "object": "text_completion"
-        if not chat
-        else "chat.completion.chunk"
-        if body.stream
-        else "chat.completion",
+        "object": "text_completion" if not chat else "chat.completion.chunk" if body.stream else "chat.completion",
         "created": int(time.time()),
         "model": worker.name,
     }
-    exchange.cleanup.callback(
-        lambda: exchange.facts.update(id=head["id"], model=worker.name, usage=usage(requests))
-    )
+    exchange.cleanup.callback(lambda: exchange.facts.update(id=head["id"], model=worker.name, usage=usage(requests)))
     updates = worker.submit(requests, exchange.cleanup)
-    choices = [
-        Choice(index, request, worker.model._tokenizer, chat) for index, request in enumerate(requests)
-    ]
+    choices = [Choice(index, request, worker.model._tokenizer, chat) for index, request in enumerate(requests)]
 
     async def events() -> AsyncIterator[str]:
         async for index, update in updates:
@@ -150,9 +134,7 @@ async def _generate(
         yield "data: [DONE]\n\n"
 
     if body.stream:
-        return StreamingResponse(
-            events(), media_type="text/event-stream", headers={"cache-control": "no-cache"}
-        )
+        return StreamingResponse(events(), media_type="text/event-stream", headers={"cache-control": "no-cache"})
     received: list[list[Update]] = [[] for _ in requests]
     async for index, update in updates:
         received[index].append(update)

@@ -27,9 +27,7 @@ class Registry:
         for path in settings.bundles:
             name = Path(os.path.abspath(path)).name
             if name in self.bundles:
-                raise InputError(
-                    f"two bundles are named {name}; a model's name is its folder's, so rename one"
-                )
+                raise InputError(f"two bundles are named {name}; a model's name is its folder's, so rename one")
             self.bundles[name] = open_bundle(path)
         self.workers: dict[str, Worker] = {}
         self.ready = False
@@ -62,16 +60,12 @@ class Registry:
     def bundle(self, name: str) -> Bundle:
         if name not in self.bundles:
             known = ", ".join(self.bundles)
-            raise ApiError(
-                404, f"there is no model {name!r:.80}; this server has {known}", "model_not_found", "model"
-            )
+            raise ApiError(404, f"there is no model {name!r:.80}; this server has {known}", "model_not_found", "model")
         return self.bundles[name]
 
     def require_ready(self) -> None:
         if not self.ready:
-            raise ApiError(
-                503, "the server is starting or stopping; try again when /ready answers", "not_ready"
-            )
+            raise ApiError(503, "the server is starting or stopping; try again when /ready answers", "not_ready")
 
     def worker(self, name: str, kind: type[Kind]) -> Kind:
         manifest = self.bundle(name).manifest

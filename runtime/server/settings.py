@@ -43,17 +43,13 @@ class ApiError(MdhaError):
         if isinstance(error, InputError):
             return ApiError(400, str(error), "invalid_request")
         if isinstance(error, MdhaError):
-            return ApiError(
-                500, str(error), "non_finite" if isinstance(error, NonFiniteError) else "backend_error"
-            )
+            return ApiError(500, str(error), "non_finite" if isinstance(error, NonFiniteError) else "backend_error")
         return ApiError(500, f"the server failed with {type(error).__name__}", "internal_error")
 
     def body(self, path: str) -> dict[str, object]:
         """In the shape of the protocol that `path` belongs to."""
         if path.startswith("/v2"):
             return {"error": str(self)}
-        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(
-            self.status, "invalid_request_error"
-        )
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, "invalid_request_error")
         kind = "server_error" if self.status >= 500 else kind
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}

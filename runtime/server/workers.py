@@ -48,9 +48,7 @@ class Worker(ABC):
 
     def _admit(self, present: int, new: int, places: int) -> None:
         if new > places + self._max_queue:
-            raise ApiError(
-                400, f"a request takes at most {places + self._max_queue} inputs", "too_many_inputs"
-            )
+            raise ApiError(400, f"a request takes at most {places + self._max_queue} inputs", "too_many_inputs")
         if present + new > places + self._max_queue:
             raise ApiError(429, f"the queue for {self.name} is full; try again shortly", "queue_full")
 
@@ -183,9 +181,7 @@ class BatchWorker(Worker):
         jobs = [_Job(arrays) for arrays in batches]
         self._waiting.extend(jobs)
         self._wake.set()
-        results = await asyncio.gather(
-            *(asyncio.wrap_future(job.result) for job in jobs), return_exceptions=True
-        )
+        results = await asyncio.gather(*(asyncio.wrap_future(job.result) for job in jobs), return_exceptions=True)
         for result in results:
             if isinstance(result, BaseException):
                 raise result
@@ -215,9 +211,7 @@ class BatchWorker(Worker):
         return self._pads or all(
             axis == "batch" or mine == theirs
             for name, array in job.arrays.items()
-            for axis, mine, theirs in zip(
-                self._shapes[name], array.shape, other.arrays[name].shape, strict=True
-            )
+            for axis, mine, theirs in zip(self._shapes[name], array.shape, other.arrays[name].shape, strict=True)
         )
 
     def _finish(self, jobs: list[_Job]) -> None:
@@ -241,16 +235,11 @@ class BatchWorker(Worker):
         if self._pads:  # With 1s, which in the mask mean padding.
             longest = max(arrays["tokens"].shape[1] for arrays in inputs)
             inputs = [
-                {
-                    name: np.pad(x, ((0, 0), (0, longest - x.shape[1])), constant_values=1)
-                    for name, x in arrays.items()
-                }
+                {name: np.pad(x, ((0, 0), (0, longest - x.shape[1])), constant_values=1) for name, x in arrays.items()}
                 for arrays in inputs
             ]
         axes = {name: shape.index("batch") for name, shape in self._shapes.items()}
-        outputs = self.model.run(
-            **{name: np.concatenate([x[name] for x in inputs], axes[name]) for name in inputs[0]}
-        )
+        outputs = self.model.run(**{name: np.concatenate([x[name] for x in inputs], axes[name]) for name in inputs[0]})
         cuts = np.cumsum([self._rows(job) for job in jobs])[:-1]
         parts = {name: np.split(array, cuts, axes[name]) for name, array in outputs.items()}
         results = [{name: parts[name][index] for name in parts} for index in range(len(jobs))]

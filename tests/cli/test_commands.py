@@ -32,9 +32,7 @@ def test_train_export_and_generate(cli, tmp_path):
     assert "Held-out loss" in cli("train", "my text.txt", "-o", "model", "--steps", 60, "--length", 24).out
     table = cli("export", "model", "-o", "bundle", "--max-length", 32).out
     assert (
-        "ragged batch" in table
-        and "/ 2.0e-04" in table
-        and table.endswith("parity passed in fp32 on canonical, cpu\n")
+        "ragged batch" in table and "/ 2.0e-04" in table and table.endswith("parity passed in fp32 on canonical, cpu\n")
     )
     printed = cli("generate", "bundle", "--prompt", "one two", "--max-tokens", 10)
     assert printed.out == " three\none\n" and printed.err.startswith("auto chose the")
@@ -44,8 +42,7 @@ def test_the_runtime_commands_work_without_torch(tiny):
     with load(tiny.path, "cpu") as model:
         expected = " ".join(map(str, model.generate([1, 2], 5).token_ids))
     assert (
-        mdha("generate", tiny.path, "--prompt", "1, 2", "--max-tokens", 5, without=["torch"]).stdout.strip()
-        == expected
+        mdha("generate", tiny.path, "--prompt", "1, 2", "--max-tokens", 5, without=["torch"]).stdout.strip() == expected
     )
     assert (
         json.loads(mdha("bench", tiny.path, "--json", without=["torch"]).stdout)["backends"]["cpu"][
@@ -73,9 +70,7 @@ def test_run_classifies_images_as_people_save_them(cli, exported):
     turned[274] = 3
     Image.fromarray(grey[::-1, ::-1]).save("turned.png", exif=turned)
     np.savez("arrays.npz", pixels=np.broadcast_to(grey / 127.5 - 1, (1, 3, 16, 16)))
-    printed = {
-        cli("run", made.path, name).out for name in ("plain.png", "deep.png", "turned.png", "arrays.npz")
-    }
+    printed = {cli("run", made.path, name).out for name in ("plain.png", "deep.png", "turned.png", "arrays.npz")}
     scores = made.model(models.torch.tensor(np.load("arrays.npz")["pixels"]).float())[0]
     assert len(printed) == 1 and printed.pop().split()[1::2] == ["abcdefg"[i] for i in scores.topk(5).indices]
     np.savez("pickled.npz", pixels=np.array([{}]))
@@ -87,17 +82,11 @@ def test_export_finds_the_users_function_in_the_working_directory(cli, tmp_path)
         "import torch\nfrom mdha.models import MultiDConvHeadAttention\n"
         "def make():\n    print('hello')\n    return MultiDConvHeadAttention(8, 2), {'x': torch.randn(1, 4, 8)}\n"
     )
-    assert json.loads(cli("export", "my_cli_model:make", "-o", "b", "--max-length", 20, "--json").out)[
-        "passed"
-    ]
+    assert json.loads(cli("export", "my_cli_model:make", "-o", "b", "--max-length", 20, "--json").out)["passed"]
     np.savez("x.npz", x=np.ones((20, 7, 8)))
-    cli(
-        "verify", "b", "--source", "my_cli_model:make", "--inputs", "x.npz", code=1
-    )  # Its weights are new each time.
+    cli("verify", "b", "--source", "my_cli_model:make", "--inputs", "x.npz", code=1)  # Its weights are new each time.
     np.savez("x.npz", x=np.ones((3, 7, 8)))
-    assert cli(
-        "run", "b", "x.npz", "-o", "y.npz"
-    ).out == "output float32 [3, 7, 8]\n" and "output" in np.load("y.npz")
+    assert cli("run", "b", "x.npz", "-o", "y.npz").out == "output float32 [3, 7, 8]\n" and "output" in np.load("y.npz")
 
 
 @pytest.mark.parametrize(

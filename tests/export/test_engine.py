@@ -78,12 +78,8 @@ def test_what_rtx_cannot_do_is_refused_before_it_could_abort(bundle, options, me
 
 def test_the_network_keeps_grouped_convolutions_and_updates_the_cache_in_place(tiny):
     replay = replay_of(open_bundle(tiny.path))
-    assert [
-        layer.num_groups for _, layer, *_ in replay._steps if isinstance(layer, trt.IConvolutionLayer)
-    ] == [72, 72]
-    assert replay.aliases == {
-        f"layers.{i}.{x}.next": f"layers.{i}.{x}" for i in (0, 1) for x in ("key", "value")
-    }
+    assert [layer.num_groups for _, layer, *_ in replay._steps if isinstance(layer, trt.IConvolutionLayer)] == [72, 72]
+    assert replay.aliases == {f"layers.{i}.{x}.next": f"layers.{i}.{x}" for i in (0, 1) for x in ("key", "value")}
 
 
 def rely_on_is_causal(model, lengths=None):
@@ -91,9 +87,7 @@ def rely_on_is_causal(model, lengths=None):
     for node in nodes_of(model, "Attention"):
         op, values = Builder(), values_of(model)
         total = lengths or op("Add", values["positions"], op("Shape", values["tokens"], start=1))
-        op.replace(
-            node, [op("Attention", *node.inputs[:3], None, None, None, total, is_causal=1, **node.attributes)]
-        )
+        op.replace(node, [op("Attention", *node.inputs[:3], None, None, None, total, is_causal=1, **node.attributes)])
 
 
 def test_the_replay_catches_is_causal_while_decoding(tiny, tmp_path, prepare):
@@ -115,9 +109,7 @@ def test_the_replay_catches_nonpad_kv_seqlen(tiny, tmp_path):
 def test_the_replay_refuses_a_layer_that_it_does_not_know(tiny):
     parsed = parse_graph(trt, LOGGER, open_bundle(tiny.path), "model", plugin=False, fused_attention=True)
     values = np.ones((2, 3), np.float32)
-    parsed.network.add_topk(
-        parsed.network.add_constant((2, 3), values).get_output(0), trt.TopKOperation.MAX, 1, 2
-    )
+    parsed.network.add_topk(parsed.network.add_constant((2, 3), values).get_output(0), trt.TopKOperation.MAX, 1, 2)
     with pytest.raises(ReplayError, match="TOPK"):
         Replay(trt, parsed)
 

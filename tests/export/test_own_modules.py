@@ -38,9 +38,7 @@ class Theirs(nn.Module):
         x, length = self.wte(tokens), tokens.shape[1]
         if self.mask is None:
             self.mask = torch.full((length, length), -math.inf).triu(1)
-        qkv = F.conv1d(
-            self.qkv(self.ln(x)).transpose(1, 2), self.taps.flip(0).T[:, None], padding=2, groups=48
-        )
+        qkv = F.conv1d(self.qkv(self.ln(x)).transpose(1, 2), self.taps.flip(0).T[:, None], padding=2, groups=48)
         q, k, v = qkv[..., :length].unflatten(1, (2, 3, 8)).transpose(3, 4).unbind(2)
         x = x + self.out(((q @ k.mT / 8**0.5 + self.mask).softmax(-1) @ v).transpose(1, 2).flatten(2))
         return self.final(x + self.mlp(self.ln2(x))) @ self.wte.weight.T
@@ -66,9 +64,7 @@ def test_our_layer_in_the_users_model(tmp_path, prepare):
             close(value, module(tokens, padding)[name])
         with pytest.raises(InputError, match="ids are 0 to 29"):
             model.run(tokens=[[-1]], padding=[[False]])
-    assert_parity(
-        tmp_path / "b", module, example_inputs=example, backend=prepare(tmp_path / "b", "tensorrt stand-in")
-    )
+    assert_parity(tmp_path / "b", module, example_inputs=example, backend=prepare(tmp_path / "b", "tensorrt stand-in"))
 
 
 def test_a_module_that_caches_its_mask_is_traced_and_run_on_fresh_copies(tmp_path, prepare):
@@ -129,9 +125,7 @@ def mapped(theirs, **changes):
     layer |= {"ln2": "feed_forward_norm", "mlp.0": "feed_forward.up", "mlp.2": "feed_forward.down"}
     names = {"wte": "embedding", "final": "norm"} | {name: f"layers.0.{ours}" for name, ours in layer.items()}
     options = {"transpose": ["taps"], "zeros": ["layers.*.attention.qkv.bias"], "fused_order": "per_head"}
-    return map_decoder(
-        theirs.state_dict(), config, names, **options | {"tap_order": "current_first"} | changes
-    )
+    return map_decoder(theirs.state_dict(), config, names, **options | {"tap_order": "current_first"} | changes)
 
 
 def test_a_mapped_decoder_is_gated_against_the_original(tmp_path):

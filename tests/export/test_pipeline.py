@@ -22,9 +22,7 @@ def test_the_canonical_graph_is_standard_with_grouped_convolutions(tiny):
     path = str(tiny.path / "model.onnx")
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path)
-    assert [(opset.domain, opset.version) for opset in model.opset_import] == [
-        ("", 24)
-    ] and not model.functions
+    assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 24)] and not model.functions
     shapes = {tensor.name: list(tensor.dims) for tensor in model.graph.initializer}
     convolutions = [node for node in model.graph.node if node.op_type == "Conv"]
     assert [(shapes[x.input[1]], onnx.helper.get_node_attr_value(x, "group")) for x in convolutions] == [

@@ -38,9 +38,7 @@ def test_the_precision_is_in_the_graph_and_in_a_real_engine(reduced, exported, p
     model = graph_of(made.path)
     weights = sorted((value.const_value for value in model.graph.initializers.values()), key=lambda x: x.size)
     assert weights[-1].dtype == stored and {node.domain for node in model.graph} == {""}
-    assert all(
-        x.inputs[1].is_initializer() and x.inputs[1].dtype == computed for x in nodes_of(model, "Conv")
-    )
+    assert all(x.inputs[1].is_initializer() and x.inputs[1].dtype == computed for x in nodes_of(model, "Conv"))
     assert all(node.inputs[0].dtype == T.FLOAT for node in nodes_of(model, "LayerNormalization"))
     assert set(made.report.backends.values()) == {"run" if computed == T.FLOAT else "simulated"}
 
@@ -63,9 +61,7 @@ def test_the_precision_is_in_the_graph_and_in_a_real_engine(reduced, exported, p
 )
 def test_tensorrt_is_held_to_the_canonical_graphs_results(reduced, prepare, precision, backend):
     report = assert_parity(path := reduced(precision).path, backend=prepare(path, backend))
-    against = {
-        x.tolerance for x in report.measurements if (x.backend, x.reference) == ("tensorrt", "canonical")
-    }
+    against = {x.tolerance for x in report.measurements if (x.backend, x.reference) == ("tensorrt", "canonical")}
     assert against == {report.tolerances["lowering"]}
 
 
@@ -130,9 +126,7 @@ class Masked(nn.Module):
 def test_a_users_masks_and_norms_stay_safe(tmp_path, precision):
     example = {"x": torch.randn(2, 6, 32), "padding": torch.arange(6) >= torch.tensor([[6], [3]])}
     export(models.randomised(Masked()), tmp_path / "b", precision, example_inputs=example, max_length=16)
-    stored = [
-        x for x in graph_of(tmp_path / "b").graph.initializers.values() if x.dtype == TYPES[precision][0]
-    ]
+    stored = [x for x in graph_of(tmp_path / "b").graph.initializers.values() if x.dtype == TYPES[precision][0]]
     assert len(stored) >= 2 and all(np.isfinite(array_of(value)).all() for value in stored)
 
 

@@ -22,14 +22,10 @@ def test_language_models_give_the_same_greedy_tokens(name, tmp_path):
     expected = theirs.generate(**given, max_new_tokens=64, do_sample=False)[0]
     with load(tmp_path / "b", "cpu") as model, torch.no_grad():
         completion = model.generate(prompt, 64)
-        assert completion.token_ids == expected[-64:].tolist() and completion.text == tokenizer.decode(
-            expected[-64:]
-        )
+        assert completion.token_ids == expected[-64:].tolist() and completion.text == tokenizer.decode(expected[-64:])
         ours = torch.tensor(model.logits(expected)).log_softmax(1)
         assert (ours - theirs(expected[None]).logits[0].log_softmax(1)).abs().max() <= 2e-3
-    stored = sum(
-        file.stat().st_size for file in (tmp_path / "b").iterdir() if not file.name.startswith("cases")
-    )
+    stored = sum(file.stat().st_size for file in (tmp_path / "b").iterdir() if not file.name.startswith("cases"))
     assert stored <= 1.15 * 4 * theirs.num_parameters()
     if tokenizer.chat_template:
         from mdha._files import read_json
@@ -50,8 +46,7 @@ def test_vit_gives_the_same_top_five_for_an_image_file(tmp_path):
     pixels = transformers.AutoImageProcessor.from_pretrained(name)(image, return_tensors="pt").pixel_values
     chances, best = theirs(pixels).logits[0].softmax(0).topk(5)
     lines = [
-        line.split(maxsplit=1)
-        for line in mdha("run", tmp_path / "b", tmp_path / "an image.png").stdout.splitlines()
+        line.split(maxsplit=1) for line in mdha("run", tmp_path / "b", tmp_path / "an image.png").stdout.splitlines()
     ]
     assert [label for _, label in lines] == [theirs.config.id2label[index] for index in best.tolist()]
     assert np.allclose([float(chance) for chance, _ in lines], chances.tolist(), atol=2e-4)

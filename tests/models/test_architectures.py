@@ -80,9 +80,7 @@ def test_vision_transformer_convolves_over_the_patch_sequence():
     model, image = models.vision(), torch.randn(3, 16, 16)
     oracle = Oracle(model, causal=False, causal_taps=False)
     w = oracle.weights
-    patches = [
-        image[:, y : y + 4, x : x + 4].numpy().ravel() for y in range(0, 16, 4) for x in range(0, 16, 4)
-    ]
+    patches = [image[:, y : y + 4, x : x + 4].numpy().ravel() for y in range(0, 16, 4) for x in range(0, 16, 4)]
     tokens = np.array(patches) @ w["patches.weight"].reshape(32, -1).T + w["patches.bias"]
     hidden = oracle.blocks(np.vstack([w["class_token"][0], tokens]) + w["positions"][0])
     close(model(image[None])[0], oracle.linear(hidden[0], "head"))

@@ -23,9 +23,7 @@ def layer(**options):
 )
 def test_follows_the_formula(options, causal):
     module = layer(causal=causal, **options)
-    close(
-        module(X)[1], Oracle(module, causal=causal, causal_taps=causal).attention(X[1].double().numpy(), "")
-    )
+    close(module(X)[1], Oracle(module, causal=causal, causal_taps=causal).attention(X[1].double().numpy(), ""))
 
 
 def test_without_convolution_it_is_torchs_attention():
@@ -39,9 +37,7 @@ def test_without_convolution_it_is_torchs_attention():
 
 
 @pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize(
-    "rows", [["........x", ".......xx", "xxxxxxxxx"], [".....xxx."], ["x..x.xx..", "........."]]
-)
+@pytest.mark.parametrize("rows", [["........x", ".......xx", "xxxxxxxxx"], [".....xxx."], ["x..x.xx..", "........."]])
 def test_padding_anywhere_changes_nothing(rows, causal):
     module, x = layer(causal=causal), X[: len(rows)]
     padding = torch.tensor([[mark == "." for mark in row] for row in rows])

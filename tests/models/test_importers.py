@@ -26,14 +26,10 @@ FORMS = {
 
 
 class Labml(nn.Module):
-    def __init__(
-        self, attention=primer_ez.MultiDConvHeadAttention, embedding=labml.EmbeddingsWithPositionalEncoding
-    ):
+    def __init__(self, attention=primer_ez.MultiDConvHeadAttention, embedding=labml.EmbeddingsWithPositionalEncoding):
         super().__init__()
         ffn = feed_forward.FeedForward(32, 48, activation=primer_ez.SquaredReLU())
-        layer = labml.TransformerLayer(
-            d_model=32, self_attn=attention(4, 32), feed_forward=ffn, dropout_prob=0
-        )
+        layer = labml.TransformerLayer(d_model=32, self_attn=attention(4, 32), feed_forward=ffn, dropout_prob=0)
         self.src_embed, self.encoder = embedding(32, VOCAB, 40), labml.Encoder(layer, 2)
         self.generator = labml.Generator(VOCAB, 32)
         randomised(self)
@@ -139,9 +135,7 @@ LLAMA3 = {
 @pytest.mark.parametrize(
     "config",
     [
-        transformers.GPT2Config(
-            n_embd=32, n_head=2, n_layer=2, vocab_size=VOCAB, bos_token_id=0, eos_token_id=0
-        ),
+        transformers.GPT2Config(n_embd=32, n_head=2, n_layer=2, vocab_size=VOCAB, bos_token_id=0, eos_token_id=0),
         transformers.LlamaConfig(**LLAMA, num_key_value_heads=2, tie_word_embeddings=True),
         transformers.LlamaConfig(
             **LLAMA,

@@ -25,9 +25,7 @@ def before(model, name, op_type, skip=0):
 
 
 def change(node, index, function):
-    node.replace_input_with(
-        index, add_weight(node.graph, "faulty", np.array(function(array_of(node.inputs[index]))))
-    )
+    node.replace_input_with(index, add_weight(node.graph, "faulty", np.array(function(array_of(node.inputs[index])))))
 
 
 def through(node, index, op_type, *operands):
@@ -97,9 +95,7 @@ def caches_swapped_when_read(model):
 
 @fault(2, "attention")
 def another_layers_cache(model):
-    before(model, "layers.2.attention", "Slice").replace_input_with(
-        0, values_of(model)["layers.0.value.next"]
-    )
+    before(model, "layers.2.attention", "Slice").replace_input_with(0, values_of(model)["layers.0.value.next"])
 
 
 @fault(1, "attention")
@@ -166,9 +162,7 @@ def one_wrong_quantisation_scale(model):
     """In fp32, the block of weights that the scale would cover."""
     product = before(model, "layers.1.projection", "MatMul")
     node = product.inputs[1].producer() or product
-    change(
-        node, 1, lambda values: values * np.where(np.arange(values.shape[1]) == 5, 8, 1).astype(np.float32)
-    )
+    change(node, 1, lambda values: values * np.where(np.arange(values.shape[1]) == 5, 8, 1).astype(np.float32))
 
 
 @fault(1, "feed-forward")

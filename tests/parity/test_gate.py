@@ -81,9 +81,7 @@ def test_a_fault_in_a_lowering_is_located_too(subject, monkeypatch):
     assert (departure.backend, departure.layer, departure.stage) == ("cpu", 2, "feed-forward")
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 3)) for seed in range(1, 21)]
-)
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 3)) for seed in range(1, 21)])
 def test_clean_exports_raise_no_false_alarm(seed, tmp_path):
     for precision in ("fp32", "int8"):
         assert export(models.decoder(seed, width=64), tmp_path / precision, precision).passed
@@ -104,12 +102,7 @@ def test_the_reported_kl_is_the_kl_over_the_whole_vocabulary(exported):
     from mdha.runtime import load
 
     made = exported("wide vocabulary", lambda: models.decoder(vocab_size=3000, layers=1), precision="int4")
-    rows = [
-        row.tokens[:-1]
-        for case in load_cases(made.path)
-        for row in case.rows
-        if case.name != "maximum length"
-    ]
+    rows = [row.tokens[:-1] for case in load_cases(made.path) for row in case.rows if case.name != "maximum length"]
     with load(made.path, "cpu") as model:
         ours = torch.tensor(np.concatenate([model.logits(row) for row in rows])).log_softmax(1)
     theirs = torch.tensor(np.concatenate([models.full_pass(made.model, row) for row in rows])).log_softmax(1)

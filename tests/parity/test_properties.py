@@ -49,9 +49,7 @@ def test_decoding_equals_the_oracle(config, schedules):
                 with closing(Pool(backend)) as pool:
                     slots = [pool.acquire() for _ in rows]
                     for sizes in steps:
-                        fed = {
-                            i: slice(slots[i].length, slots[i].length + n) for i, n in enumerate(sizes) if n
-                        }
+                        fed = {i: slice(slots[i].length, slots[i].length + n) for i, n in enumerate(sizes) if n}
                         chunks = [rows[i][span] for i, span in fed.items()]
                         results = pool.step([slots[i] for i in fed], chunks, list(map(len, chunks)))
                         for (i, span), result in zip(fed.items(), results, strict=True):

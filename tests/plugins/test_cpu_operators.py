@@ -58,7 +58,7 @@ def test_integer_products(bits, inputs, outputs, block):
 
     def product(x):
         weights = native.pack_weights(codes, scales, bits)
-        return run("IntegerProduct", [x, *weights, bias], 1, outputs=outputs, block=block, bits=bits)[0]
+        return run("IntegerProduct", [x, *weights, bias], 1, columns=outputs, block=block, bits=bits)[0]
 
     whole = product(x)
     close(whole, x.astype(float) @ (codes * scales.repeat(block, 0)) + bias, 2e-5)
@@ -80,9 +80,7 @@ def test_convolution(taps, length, channels):
     y, new = run("Convolution", [x, state, weight, bias], 2)
     close(
         y,
-        F.conv1d(
-            torch.tensor(history).mT, torch.tensor(weight).T[:, None], torch.tensor(bias), groups=channels
-        ).mT,
+        F.conv1d(torch.tensor(history).mT, torch.tensor(weight).T[:, None], torch.tensor(bias), groups=channels).mT,
         1e-5,
     )
     assert np.array_equal(new, history[:, length:])
@@ -104,22 +102,12 @@ def test_attention(length, size, kv_heads, extra):
     )
     tables = [np.cos(angles), np.sin(angles)] if extra == "rotary" else [None, None]
     slopes = np.float32([0.5, 0.1, 0.01, 0]) if extra == "alibi" else None
-    y, *_ = run(
-        "InPlaceAttention", [qkv, *caches, positions, *tables, slopes], 3, (1, 2), heads=4, scale=scale
-    )
+    y, *_ = run("InPlaceAttention", [qkv, *caches, positions, *tables, slopes], 3, (1, 2), heads=4, scale=scale)
     for row, position in enumerate(positions):
-        q, k, v = (
-            torch.tensor(qkv[row])
-            .double()
-            .view(length, -1, size)
-            .transpose(0, 1)
-            .split([4, kv_heads, kv_heads])
-        )
+        q, k, v = torch.tensor(qkv[row]).double().view(length, -1, size).transpose(0, 1).split([4, kv_heads, kv_heads])
         if extra == "rotary":
             turn = torch.polar(torch.tensor(1.0), torch.tensor(angles[position : position + length]))
-            q, k = (
-                torch.cat([z.real, z.imag], 2) for z in (torch.complex(*x.chunk(2, 2)) * turn for x in (q, k))
-            )
+            q, k = (torch.cat([z.real, z.imag], 2) for z in (torch.complex(*x.chunk(2, 2)) * turn for x in (q, k)))
         k, v = (torch.cat([old[row, :, :position], new], 1) for old, new in zip(past, (k, v), strict=True))
         distance = torch.arange(position, position + length)[:, None] - torch.arange(position + length)
         bias = -torch.tensor([0.0] if slopes is None else slopes).double()[:, None, None] * distance

@@ -47,9 +47,7 @@ def host_library(variant):
 
 def on_cpu(variant, inputs, scalars, outputs):
     given, made = ((ctypes.c_void_p * len(x))(*(t.data_ptr() for t in x)) for x in (inputs, outputs))
-    host_library(variant).launch(
-        variant.blocks(*scalars), BLOCK_THREADS, given, (ctypes.c_int * 3)(*scalars), made
-    )
+    host_library(variant).launch(variant.blocks(*scalars), BLOCK_THREADS, given, (ctypes.c_int * 3)(*scalars), made)
 
 
 def on_gpu(variant, inputs, scalars, outputs):
@@ -90,10 +88,7 @@ def on_gpu(variant, inputs, scalars, outputs):
 def run(launch, variant, x, state, counts, taps, bias, offset=0):
     """The outputs lie between guards, which must stay as they were."""
     blocks = [torch.full((t.numel() + 2 * GUARD,), 777, dtype=x.dtype) for t in (x, state)]
-    outputs = [
-        block[GUARD + offset :][: t.numel()].view(t.shape)
-        for block, t in zip(blocks, (x, state), strict=True)
-    ]
+    outputs = [block[GUARD + offset :][: t.numel()].view(t.shape) for block, t in zip(blocks, (x, state), strict=True)]
     launch(variant, [x, state, counts, taps, bias], list(x.shape), outputs)
     results = [output.clone() for output in outputs]
     for block, output in zip(blocks, outputs, strict=True):
@@ -119,9 +114,7 @@ def test_the_kernel_equals_conv1d(format, taps, launch):
                 new, torch.stack([row[n : n + taps - 1] for row, n in zip(history, counts, strict=True)])
             )
             if length:
-                exact = F.conv1d(
-                    history.double().mT, weight.double().T[:, None], bias.double(), groups=channels
-                ).mT
+                exact = F.conv1d(history.double().mT, weight.double().T[:, None], bias.double(), groups=channels).mT
                 # Half a unit in the last place: only the result is rounded, never the sum.
                 torch.testing.assert_close(y.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-6)
 

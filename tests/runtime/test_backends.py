@@ -61,9 +61,7 @@ def test_ragged_steps_equal_solo_runs(tiny, on_backend):
     for step, sizes in enumerate(steps):
         rows = [row for row, size in enumerate(sizes) if size]
         chunks = [ids(sizes[row], 10 * step + row) for row in rows]
-        for row, chunk, outputs in zip(
-            rows, chunks, pool.step([slots[r] for r in rows], chunks), strict=True
-        ):
+        for row, chunk, outputs in zip(rows, chunks, pool.step([slots[r] for r in rows], chunks), strict=True):
             seen[row] += chunk
             close(outputs["logits"][0], full_pass(tiny.model, seen[row])[-1])
 
@@ -126,9 +124,7 @@ def test_more_slots_than_one_batch_holds(tiny, on_backend):
     model = on_backend(tiny.path, state_bytes=7 * 50_500)
     assert model._decoding().pool.max_slots == 7
     prompts = [ids(2 + index, index) for index in range(7)]
-    assert [x.token_ids for x in model.generate_batch(prompts, 6)] == [
-        greedy(tiny.model, p, 6) for p in prompts
-    ]
+    assert [x.token_ids for x in model.generate_batch(prompts, 6)] == [greedy(tiny.model, p, 6) for p in prompts]
 
 
 def test_threads_get_their_own_results_and_keep_them(tiny, on_backend):

@@ -28,9 +28,7 @@ def test_damage_is_named_in_one_line(tiny, tmp_path, name, damage):
     elif damage == "truncated":
         file.write_bytes(data[: len(data) // 2])
     else:
-        file.write_bytes(
-            data.replace(b"48", b"49", 1) if "json" in name else data[:-1] + bytes([data[-1] ^ 1])
-        )
+        file.write_bytes(data.replace(b"48", b"49", 1) if "json" in name else data[:-1] + bytes([data[-1] ^ 1]))
     with pytest.raises(BundleError, match=rf"^[^\n]*{name}[^\n]*$"):
         load(tmp_path / "bundle")
 

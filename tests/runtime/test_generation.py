@@ -40,9 +40,7 @@ def test_streams_never_split_a_character():
     data = list("é漢🙂".encode())
     assert scripted(byte_tokenizer(), data) == (["é", "漢", "🙂"], "length")
     for cut in range(1, len(data)):
-        assert "".join(scripted(byte_tokenizer(), data[:cut])[0]) == bytes(data[:cut]).decode(
-            errors="replace"
-        )
+        assert "".join(scripted(byte_tokenizer(), data[:cut])[0]) == bytes(data[:cut]).decode(errors="replace")
 
 
 def test_a_stop_string_across_tokens_is_held_back():
@@ -78,11 +76,7 @@ def test_sampling_draws_from_the_right_distribution(options, expected):
 def test_a_seed_repeats_alone_streamed_and_in_a_batch(model):
     options = {"max_tokens": 40, "temperature": 1.0, "seed": 3}
     text = model.generate("The ", **options).text
-    assert (
-        text
-        == "".join(model.stream("The ", **options))
-        == model.generate_batch(["A", "The "], **options)[1].text
-    )
+    assert text == "".join(model.stream("The ", **options)) == model.generate_batch(["A", "The "], **options)[1].text
     assert text != model.generate("The ", **options | {"seed": 4}).text
 
 

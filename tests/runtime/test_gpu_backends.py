@@ -30,9 +30,7 @@ from tests.support.models import MAX_LENGTH, close, full_pass, ids
 def engine(tiny, fake_gpu, tmp_path, monkeypatch):
     """A bundle with an engine that this test may change, on a machine that has checked nothing yet."""
     build(tiny.path, archs=["sm89"])
-    path = shutil.copytree(
-        tiny.path, tmp_path / "bundle", ignore=shutil.ignore_patterns("rtx-[!s]*", "*sm80*")
-    )
+    path = shutil.copytree(tiny.path, tmp_path / "bundle", ignore=shutil.ignore_patterns("rtx-[!s]*", "*sm80*"))
     fake_gpu.trt.add(path)
     monkeypatch.setenv("MDHA_CACHE", str(tmp_path / "cache"))
     return path
@@ -51,9 +49,7 @@ def test_the_cuda_stand_in_has_the_real_names_and_arguments():
     for name in names:
         ours, theirs = getattr(FakeCuda(), name), getattr(cudart if name.startswith("cuda") else driver, name)
         if inspect.ismethod(ours):
-            assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters), (
-                name
-            )
+            assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters), name
 
 
 @pytest.mark.parametrize("name", ["Runtime", "ICudaEngine", "IExecutionContext", "IRuntimeConfig"])
@@ -91,9 +87,7 @@ def test_each_corner_of_each_profile_runs_and_one_past_it_is_refused(tiny, engin
     manifest = open_bundle(engine).manifest
     for shapes in profiles(manifest, "model"):
         assert all(np.all(np.diff(sizes, axis=0) >= 0) for sizes in shapes.values())
-        assert (
-            len({tuple(size[0] for size in sizes) for name, sizes in shapes.items() if name != "window"}) == 1
-        )
+        assert len({tuple(size[0] for size in sizes) for name, sizes in shapes.items() if name != "window"}) == 1
     with load(engine, "tensorrt") as model:
         pool = model._decoding().pool
         slots = [pool.acquire() for _ in range(4)]
@@ -106,9 +100,7 @@ def test_each_corner_of_each_profile_runs_and_one_past_it_is_refused(tiny, engin
         def call(batch, length, window):
             return model._backend.run("model", arrays_of(batch, length, window), pool._bound(0, batch))
 
-        for (batch, length), window in itertools.product(
-            [(1, 1), (4, 1), (1, MAX_LENGTH)], [1, 2 * MAX_LENGTH]
-        ):
+        for (batch, length), window in itertools.product([(1, 1), (4, 1), (1, MAX_LENGTH)], [1, 2 * MAX_LENGTH]):
             assert np.isfinite(call(batch, length, window)["logits"]).all()
         with pytest.raises(BackendError, match="tokens with shape"):
             call(1, MAX_LENGTH + 1, 9)
@@ -185,11 +177,7 @@ def test_without_a_gpu_asking_fails_and_auto_says_why(tiny, no_gpu, backend):
     with pytest.raises(BackendError, match="no NVIDIA GPU"):
         load(tiny.path, backend)
     with load(tiny.path) as model:
-        assert (
-            model.backend == "cpu"
-            and "no NVIDIA GPU" in model.backend_reason
-            and backend in model.backend_reason
-        )
+        assert model.backend == "cpu" and "no NVIDIA GPU" in model.backend_reason and backend in model.backend_reason
 
 
 def test_doctor_names_clashing_wheels(monkeypatch, no_gpu):

@@ -93,9 +93,7 @@ def test_a_nan_row_fails_alone_and_is_never_cached(long, on_backend):
     (healthy, _), (_, updates) = submit(model, ids(4), 8), submit(model, ids(5, 1), 2)
     scheduler.tick()
     bank = next(bank for bank in scheduler.pool._banks if bank.update == "replace")
-    scheduler.pool.backend.memory.upload(
-        view := bank.slots(1, 1), np.full(view.size // 4, np.nan, np.float32)
-    )
+    scheduler.pool.backend.memory.upload(view := bank.slots(1, 1), np.full(view.size // 4, np.nan, np.float32))
     drain(model)
     assert isinstance(updates[-1].error, BackendError) and "not finite" in str(updates[-1].error)
     assert healthy.generated == model.generate(ids(4), 8).token_ids

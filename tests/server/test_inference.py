@@ -34,12 +34,8 @@ def server(made):
 
 def infer(server, model, output, binary=True, **arrays):
     with triton.InferenceServerClient(f"127.0.0.1:{server.port}") as client:
-        inputs = [
-            triton.InferInput(name, list(x.shape), np_to_triton_dtype(x.dtype)) for name, x in arrays.items()
-        ]
-        inputs = [
-            item.set_data_from_numpy(x, binary) for item, x in zip(inputs, arrays.values(), strict=True)
-        ]
+        inputs = [triton.InferInput(name, list(x.shape), np_to_triton_dtype(x.dtype)) for name, x in arrays.items()]
+        inputs = [item.set_data_from_numpy(x, binary) for item, x in zip(inputs, arrays.values(), strict=True)]
         outputs = None if binary else [triton.InferRequestedOutput(output, binary_data=False)]
         return client.infer(model, inputs, outputs=outputs, request_id="7").as_numpy(output)
 
@@ -113,6 +109,4 @@ def test_bad_tensors_are_refused(server):
         {"parameters": {"binary_data_size": 16}},
         {"parameters": {"shared_memory_region": "a"}},
     ):
-        assert (
-            server.http.post("/v2/models/states/infer", json={"inputs": [tensor | change]}).status_code == 400
-        )
+        assert server.http.post("/v2/models/states/infer", json={"inputs": [tensor | change]}).status_code == 400

@@ -43,30 +43,21 @@ def test_a_completion_equals_generate_whole_and_streamed(server, local):
     whole = server.client.completions.create(model="chat", prompt="The é", **options)
     assert (whole.choices[0].text, whole.choices[0].finish_reason) == (expected.text, "length")
     usage = {"stream": True, "stream_options": {"include_usage": True}}
-    *chunks, last = server.client.completions.create(
-        model="chat", prompt=list("The é".encode()), **options, **usage
-    )
+    *chunks, last = server.client.completions.create(model="chat", prompt=list("The é".encode()), **options, **usage)
     assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 29 + ["length"]
     assert (last.usage.total_tokens, last.usage.prompt_tokens_details.cached_tokens) == (36, 6)
-    stopped = server.client.completions.create(
-        model="chat", prompt="The é", stop=[expected.text[9:12]], **options
-    )
+    stopped = server.client.completions.create(model="chat", prompt="The é", stop=[expected.text[9:12]], **options)
     assert (stopped.choices[0].text, stopped.choices[0].finish_reason) == (
         expected.text.split(expected.text[9:12])[0],
         "stop",
     )
-    assert (
-        metric(server, "prefix_cache_hits_total") >= 2
-        and metric(server, "time_per_token_seconds_count") >= 58
-    )
+    assert metric(server, "prefix_cache_hits_total") >= 2 and metric(server, "time_per_token_seconds_count") >= 58
 
 
 def test_several_prompts_of_ids_with_logprobs(server, tiny):
     prompts = [ids(3), ids(8, 1)]
-    answer = server.client.completions.create(
-        model="tiny", prompt=prompts, max_tokens=4, temperature=0, logprobs=2
-    )
+    answer = server.client.completions.create(model="tiny", prompt=prompts, max_tokens=4, temperature=0, logprobs=2)
     for prompt, choice in zip(prompts, answer.choices, strict=True):
         tokens = [int(word) for word in choice.text.split()]
         logits = models.full_pass(tiny.model, prompt + tokens[:-1])[-4:]
@@ -85,9 +76,7 @@ def test_chat_uses_the_bundles_template(server, local):
     options = {"model": "chat", "messages": messages, "max_completion_tokens": 12, "temperature": 0}
     (choice,) = server.client.chat.completions.create(**options, logprobs=True, top_logprobs=3).choices
     assert (choice.message.role, choice.message.content) == ("assistant", expected)
-    assert [(x.token, len(x.top_logprobs)) for x in choice.logprobs.content] == [
-        (char, 3) for char in expected
-    ]
+    assert [(x.token, len(x.top_logprobs)) for x in choice.logprobs.content] == [(char, 3) for char in expected]
     with server.client.chat.completions.stream(
         **options | {"max_completion_tokens": 60, "stop": expected[8:]}
     ) as stream:
@@ -108,9 +97,7 @@ def test_embeddings_of_more_inputs_than_a_batch(server, embedder):
     rows = [ids(1 + 3 * index, index) for index in range(7)]
     for options in ({}, {"encoding_format": "float"}):  # The client asks for base64 by default.
         answer = server.client.embeddings.create(model="embedder", input=rows, **options)
-        close(
-            [item.embedding for item in answer.data], [models.full_pass(embedder.model, row) for row in rows]
-        )
+        close([item.embedding for item in answer.data], [models.full_pass(embedder.model, row) for row in rows])
     assert answer.usage.prompt_tokens == sum(map(len, rows))
 
 
@@ -136,9 +123,7 @@ def test_embeddings_of_more_inputs_than_a_batch(server, embedder):
     ids=str,
 )
 def test_a_bad_or_unsupported_option_is_refused_beside_a_healthy_stream(server, local, fields):
-    healthy = server.client.completions.create(
-        model="chat", prompt="A", max_tokens=40, temperature=0, stream=True, n=1
-    )
+    healthy = server.client.completions.create(model="chat", prompt="A", max_tokens=40, temperature=0, stream=True, n=1)
     response = server.http.post("/v1/completions", json={"model": "chat", "prompt": "a"} | fields)
     assert response.status_code == 400 and response.json()["error"].keys() == {
         "message",
@@ -176,9 +161,7 @@ def test_32_mixed_requests_equal_the_same_requests_alone(server, local):
         return "".join(part.choices[0].text for part in (answer if stream else [answer]))
 
     with ThreadPoolExecutor(32) as threads:
-        assert list(threads.map(ask, jobs)) == [
-            local.generate(prompt, count).text for prompt, count, _ in jobs
-        ]
+        assert list(threads.map(ask, jobs)) == [local.generate(prompt, count).text for prompt, count, _ in jobs]
 
 
 def test_it_serves_from_the_tensorrt_back_end(tiny, prepare):
@@ -187,8 +170,6 @@ def test_it_serves_from_the_tensorrt_back_end(tiny, prepare):
         load(tiny.path, "cpu") as local,
     ):
         for cached in (0, 9):
-            answer = server.client.completions.create(
-                model="tiny", prompt=ids(9), max_tokens=8, temperature=0
-            )
+            answer = server.client.completions.create(model="tiny", prompt=ids(9), max_tokens=8, temperature=0)
             assert answer.choices[0].token_ids == local.generate(ids(9), 8).token_ids
             assert answer.usage.prompt_tokens_details.cached_tokens == cached

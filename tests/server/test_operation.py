@@ -22,9 +22,7 @@ def post(port, **fields):
     """Sends a completion request, and returns the socket without reading from it."""
     body = json.dumps({"model": "chat", "prompt": "a", "max_tokens": 500} | fields).encode()
     connection = socket.create_connection(("127.0.0.1", port), timeout=20)
-    connection.sendall(
-        b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
-    )
+    connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
     return connection
 
 
@@ -90,9 +88,7 @@ def test_a_departed_client_is_cancelled(chat, stage, stream):
             for connection in connections:
                 connection.close()
             eventually(
-                lambda: (
-                    metric(server, 'requests_total{route="/v1/completions",status="499"}') == len(connections)
-                )
+                lambda: metric(server, 'requests_total{route="/v1/completions",status="499"}') == len(connections)
             )
         eventually(lambda: metric(server, "slots_in_use") == metric(server, "queue_depth") == 0)
         assert metric(server, "generated_tokens_total") == {"queued": 1, "prefill": 0, "decoding": 4}[stage]
@@ -140,10 +136,7 @@ def test_a_nan_row_fails_only_its_request_and_is_counted(chat, monkeypatch):
         assert metric(server, 'errors_total{code="non_finite"}') == 2
         monkeypatch.undo()
         assert (
-            server.client.completions.create(
-                model="chat", prompt=[255]
-            ).usage.prompt_tokens_details.cached_tokens
-            == 0
+            server.client.completions.create(model="chat", prompt=[255]).usage.prompt_tokens_details.cached_tokens == 0
         )
 
 

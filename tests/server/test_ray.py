@@ -18,9 +18,7 @@ def test_two_replicas_stream_and_survive_the_loss_of_one(chat, monkeypatch):
     from ray import serve
     from ray._common.utils import import_attr
 
-    (config,) = yaml.safe_load((Path(__file__).parents[2] / "deploy" / "ray-serve.yaml").read_text())[
-        "applications"
-    ]
+    (config,) = yaml.safe_load((Path(__file__).parents[2] / "deploy" / "ray-serve.yaml").read_text())["applications"]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with load(chat, "cpu") as local:
@@ -28,23 +26,17 @@ def test_two_replicas_stream_and_survive_the_loss_of_one(chat, monkeypatch):
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=60)
 
     def stream(count=40):
-        return client.completions.create(
-            model="chat", prompt="The", max_tokens=count, temperature=0, stream=True
-        )
+        return client.completions.create(model="chat", prompt="The", max_tokens=count, temperature=0, stream=True)
 
     def replicas():
-        found = serve.context._get_global_client().get_serve_details()["applications"]["default"][
-            "deployments"
-        ]
+        found = serve.context._get_global_client().get_serve_details()["applications"]["default"]["deployments"]
         return {
             replica["pid"]: replica["actor_name"]
             for replica in found["mdha"]["replicas"]
             if replica["state"] == "RUNNING"
         }
 
-    ray.init(
-        "local", num_cpus=4, include_dashboard=False, object_store_memory=2**27, _node_ip_address="127.0.0.1"
-    )
+    ray.init("local", num_cpus=4, include_dashboard=False, object_store_memory=2**27, _node_ip_address="127.0.0.1")
     try:
         serve.start(http_options={"host": "127.0.0.1", "port": port})
         bound = import_attr(config["import_path"])(config["args"] | {"bundles": [str(chat)], "threads": 1})

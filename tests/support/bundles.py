@@ -30,8 +30,6 @@ def graph_of(path):
 
 def mdha(*arguments, without=(), **options):
     """Runs the command in a new process, where the modules in `without` cannot be imported."""
-    start = (
-        f"import sys; sys.modules.update(dict.fromkeys({list(without)})); from mdha.cli import main; main()"
-    )
+    start = f"import sys; sys.modules.update(dict.fromkeys({list(without)})); from mdha.cli import main; main()"
     command = [sys.executable, "-P", "-c", start, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)

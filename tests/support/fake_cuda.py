@@ -63,9 +63,7 @@ class FakeCuda:
             if start <= address < start + length:
                 assert address + size <= start + length, "past the end of an allocation"
                 return kind
-        assert not any(start <= address < start + length for start, length, _ in self._freed), (
-            "use after free"
-        )
+        assert not any(start <= address < start + length for start, length, _ in self._freed), "use after free"
         return "pageable"
 
     def _allocate(self, size, kind):
@@ -147,9 +145,7 @@ class FakeCuda:
         assert kind == real.cudaMemcpyKind.cudaMemcpyDefault and 0 < width <= min(dpitch, spitch)
 
         def work():
-            to, _ = (
-                self._kind(at, pitch * (height - 1) + width) for at, pitch in ((dst, dpitch), (src, spitch))
-            )
+            to, _ = (self._kind(at, pitch * (height - 1) + width) for at, pitch in ((dst, dpitch), (src, spitch)))
             self.downloaded += width * height * (to == "pageable")
             for row in range(height):
                 assert abs(dst + row * dpitch - src - row * spitch) >= width, "overlapping copy"

@@ -110,9 +110,7 @@ class IExecutionContext:
 
     def set_input_shape(self, name, shape):
         least, _, most = self._profile[name]
-        if len(shape) != len(least) or not all(
-            a <= n <= b for a, n, b in zip(least, shape, most, strict=True)
-        ):
+        if len(shape) != len(least) or not all(a <= n <= b for a, n, b in zip(least, shape, most, strict=True)):
             return False
         self._shapes[name] = tuple(shape)
         self._changes += 1
@@ -178,9 +176,7 @@ class IExecutionContext:
 
         def work():
             context = frozen.context()
-            assert context and context._changes == frozen.changes, (
-                "the context changed or died under its work"
-            )
+            assert context and context._changes == frozen.changes, "the context changed or died under its work"
             assert context._engine() and context._engine()._runtime(), "the engine or runtime died first"
             cuda.device_bytes(context._scratch, _SCRATCH_BYTES)
 
@@ -189,12 +185,8 @@ class IExecutionContext:
                 return data.view(types[name]).reshape(shape)
 
             library.runs += 1
-            for name, result in replay(
-                {name: array(name, shape).copy() for name, shape in shapes.items()}
-            ).items():
-                array(name, result.shape)[...] = (
-                    result + library.damage if name.endswith("1.conv.next") else result
-                )
+            for name, result in replay({name: array(name, shape).copy() for name, shape in shapes.items()}).items():
+                array(name, result.shape)[...] = result + library.damage if name.endswith("1.conv.next") else result
 
         cuda.enqueue(stream, work)
         return True

@@ -54,9 +54,7 @@ def _shuffle(layer, x, shape=None):
     if shape is None and layer.reshape_dims is not None:
         shape = list(layer.reshape_dims)
     if shape is not None:
-        x = x.reshape(
-            [x.shape[i] if n == 0 and layer.zero_is_placeholder else n for i, n in enumerate(shape)]
-        )
+        x = x.reshape([x.shape[i] if n == 0 and layer.zero_is_placeholder else n for i, n in enumerate(shape)])
     return x.transpose(list(layer.second_transpose)[: x.ndim])
 
 
