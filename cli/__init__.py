@@ -7,7 +7,6 @@ from mdha.errors import MdhaError, ParityError
 
 
 def main() -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from mdha.cli import making, running, telling  # noqa: F401  (importing registers their commands)

@@ -1,7 +1,13 @@
 """Export, verify, build and serve models with Multi-DConv-Head Attention."""
 
+import os
+
 from mdha.errors import BackendError, BundleError, InputError, MdhaError, ParityError
 
 __version__ = "0.1.0"
+
+# onnxruntime and the hub client read these when they are imported. Both report usage unless told not to.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 __all__ = ["BackendError", "BundleError", "InputError", "MdhaError", "ParityError"]

@@ -10,7 +10,6 @@ from mdha.export import build, export
 from mdha.runtime import load
 from tests.support import models
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -1,0 +1,132 @@
+"""`mdha serve` on loopback: a bounded load on `primer-base`, and a soak on `demo`."""
+
+import argparse
+import http.client
+import json
+import random
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.common import BASE, THREADS, Figures, Rounds, bundle, save, show, show_goals
+from mdha.runtime import load
+
+_PROMPT, _TOKENS, _SOAK = 32, 128, 10_000
+
+
+class Server:
+    def __init__(self, port: int, name: str, pid: int) -> None:
+        self.port, self.name, self.process = port, name, psutil.Process(pid)
+
+    @contextmanager
+    def ask(self, path: str = "/v1/completions", body: str | None = None, **fields: Any) -> Iterator[Any]:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
+            body = body or json.dumps({"model": self.name, "temperature": 0} | fields)
+            connection.request(*(("POST", path, body) if path.startswith("/v1") else ("GET", path)))
+            with connection.getresponse() as response:
+                yield response
+
+    def arrivals(self, prompt: list[int], count: int) -> list[float]:
+        """When each token came, in seconds after the request."""
+        start = time.perf_counter()
+        with self.ask(prompt=prompt, max_tokens=count, stream=True) as response:
+            times = [time.perf_counter() - start for line in response if line.startswith(b"data: {")]
+        assert len(times) == count
+        return times
+
+
+@contextmanager
+def served(path: Path) -> Iterator[Server]:
+    command = [sys.executable, "-m", "mdha.cli", "serve", path, "--port", "0", "--backend", "cpu"]
+    with subprocess.Popen([*command, "--threads", str(THREADS)], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            port = int(json.loads(process.stderr.readline())["url"].rpartition(":")[2])
+            next(line for line in process.stderr if '"ready"' in line)
+            threading.Thread(target=process.stderr.read, daemon=True).start()
+            yield Server(port, path.name, process.pid)
+        finally:
+            process.terminate()
+
+
+def under_load() -> None:
+    """Rates are of whole requests: new prompts of 32 tokens, and 128 generated."""
+    path, draw = bundle(BASE), random.Random(0)
+
+    def prompt(length: int = _PROMPT) -> list[int]:
+        return draw.choices(range(32000), k=length)
+
+    with served(path) as server, load(path, "cpu", threads=THREADS) as model, ThreadPoolExecutor(8) as threads:
+
+        def streams(count: int) -> Figures:
+            start = time.perf_counter()
+            list(threads.map(server.arrivals, [prompt() for _ in range(count)], [_TOKENS] * count))
+            return {"tokens/s": count * _TOKENS / (time.perf_counter() - start)}
+
+        def in_process() -> Figures:
+            start = time.perf_counter()
+            model.generate(prompt(), _TOKENS)
+            return {"tokens/s": _TOKENS / (time.perf_counter() - start)}
+
+        def repeated() -> Figures:
+            long = prompt(1024)
+            return {name: 1000 * server.arrivals(long, 2)[0] for name in ("cold ms", "repeated ms")}
+
+        contenders = {"in process": in_process, "1 stream": lambda: streams(1), "8 streams": lambda: streams(8)}
+        rounds = Rounds(contenders | {"first token": repeated}, 7)
+    show(rounds.medians())
+    goals = [
+        ("8 streams / 1 stream", rounds.ratio("8 streams", "1 stream", "tokens/s"), ">=", 3),
+        ("1 stream / in process", rounds.ratio("1 stream", "in process", "tokens/s"), ">=", 0.9),
+        ("cold / repeated prompt", rounds.ratio("first token", "first token", "cold ms", "repeated ms"), ">=", 10),
+    ]
+    show_goals(goals)
+    save("serving", goals)
+
+
+def soak() -> None:
+    """Every good request is compared with its result in process."""
+    path = bundle("demo")
+    prompts = [f"{number}. The function returns " * (1 + number % 7) for number in range(500)]
+    with load(path, "cpu") as model:
+        expected = [model.generate(prompt, 12).text for prompt in prompts]
+
+    with served(path) as server, ThreadPoolExecutor(16) as threads:
+
+        def request(number: int) -> str:
+            which = number * 7919 % len(prompts)
+            if number % 20 == 0:
+                with server.ask(body=['{"model": ', '{"model": "demo-fp32", "prompt": [999]}'][number % 40 // 20]) as answer:
+                    return "refused" if answer.status == 400 else "LOST"
+            if number % 20 == 10:
+                with server.ask(prompt=prompts[which], max_tokens=300, stream=True) as answer:
+                    return "dropped" if answer.readline() else "LOST"
+            with server.ask(prompt=prompts[which], max_tokens=12, stream=number % 2 == 1) as answer:
+                lines = [line.removeprefix(b"data: ") for line in answer if b'"choices"' in line]
+            text = "".join(json.loads(line)["choices"][0]["text"] for line in lines)
+            return "good" if text == expected[which] else "LOST"
+
+        outcomes, megabytes = Counter[str](), []
+        for start in range(0, _SOAK, _SOAK // 10):
+            outcomes.update(threads.map(request, range(start, start + _SOAK // 10)))
+            megabytes.append(round(server.process.memory_info().rss / 1e6))
+        time.sleep(1)
+        with server.ask("/metrics") as answer:
+            slots = next(float(line.split()[1]) for line in answer if line.startswith(b"mdha_slots_in_use"))
+    print(dict(outcomes), f"resident MB after each tenth: {megabytes}")
+    growth = 100 * (megabytes[-1] / megabytes[1] - 1)
+    show_goals([("lost", outcomes["LOST"], "<=", 0), ("slots held", slots, "<=", 0), ("% memory growth", growth, "<=", 5)])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--soak", action="store_true")
+    (soak if parser.parse_args().soak else under_load)()
