@@ -2,14 +2,17 @@
 
 import copy
 import dataclasses
+import re
 from bisect import bisect_left
 from collections.abc import Mapping
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError, brief
+from mdha.export.tracing import evaluating
 from mdha.runtime.manifest import TensorSpec
 
 DynamicAxes = Mapping[str, Mapping[int, str]]
@@ -45,6 +48,7 @@ class Examples:
             raise InputError("example_inputs must be a dict of tensors by argument name")
         self._module = module
         self.example = {k: (x.float() if x.is_floating_point() else x).detach().cpu() for k, x in example.items()}
+        self._masks = {name for index, (name, x) in enumerate(self.example.items()) if _is_mask(name, x, index == 0)}
         try:
             self.outputs = self.call(self.example)
         except InputError:
@@ -79,8 +83,8 @@ class Examples:
         def is_sequence(x: Tensor) -> bool:
             return x.dim() == (3 if x.is_floating_point() else 2) and x.dtype != torch.bool
 
-        tensors = self.example.values()
-        first = next((x for x in tensors if is_sequence(x) and not _is_mask(x)), next(iter(tensors)))
+        data = [x for name, x in self.example.items() if name not in self._masks] or list(self.example.values())
+        first = next(filter(is_sequence, data), data[0])
         if not first.dim():
             return {}
         batch, lengths = (
@@ -89,7 +93,7 @@ class Examples:
         )
         axes: dict[str, dict[int, str]] = {}
         for name, x in self.example.items():
-            if x is first or (is_sequence(x) and not _is_mask(x) and x.shape[batch_axis] == batch):
+            if x is first or (is_sequence(x) and name not in self._masks and x.shape[batch_axis] == batch):
                 axes[name] = {batch_axis: "batch"}
                 if is_sequence(x):
                     axes[name][length_axis] = lengths.setdefault(x.shape[length_axis], f"{name}_length")
@@ -99,28 +103,33 @@ class Examples:
                 square = x.dim() == 2 and len(found) == 2 and ("attn" in name or x.is_floating_point())
                 if x.dim() and x.shape[0] == batch and not square and (batch_axis == 0 or 0 not in found):
                     found[0] = "batch"
+                elif batch > 1 and (free := [i for i, n in enumerate(x.shape) if n == batch and i not in found]):
+                    found[free[0]] = "batch"
         return axes
 
     def mixes(self, axis: str) -> bool:
-        """Whether changing the first input's slice 0 along `axis` changes the other slices of the output."""
+        """Whether a change to one slice of the data along `axis` reaches other slices of the outputs."""
         having = [spec for spec in self.specs if axis in spec.shape]
-        spec = next((spec for spec in having if not _is_mask(self.example[spec.name])), having[0])
-        sizes, at = self.sizes | {axis: max(3, self.sizes[axis])}, spec.shape.index(axis)
+        spec = next((spec for spec in having if spec.name not in self._masks), having[0])
+        size = next(n for n in count(3) if n not in self.sizes.values())
+        sizes, at = self.sizes | {axis: size}, spec.shape.index(axis)
         inputs = self.resized(sizes, 0)
         changed = inputs[spec.name].clone()
         changed.select(at, 0).copy_(self.resized(sizes, 1)[spec.name].select(at, 0))
         try:
-            before, after = (next(iter(self.call(x).values())) for x in (inputs, inputs | {spec.name: changed}))
+            before, after = self.call(inputs), self.call(inputs | {spec.name: changed})
         except Exception:  # `limits` reports a module that takes no other shape
-            return False
-        if before.dim() <= at or before.shape[at] != sizes[axis]:
-            return True  # It was pooled away.
-        rest = (at, 1, sizes[axis] - 1)
-        return not torch.allclose(before.narrow(*rest), after.narrow(*rest), atol=1e-6, equal_nan=True)
+            return True
+
+        def kept(old: Tensor, new: Tensor) -> bool:
+            rests = [(i, 1, size - 1) for i, n in enumerate(old.shape) if n == size and old.shape == new.shape]
+            return any(torch.allclose(old.narrow(*rest), new.narrow(*rest), atol=1e-6, equal_nan=True) for rest in rests)
+
+        return not all(map(kept, before.values(), after.values()))
 
     def call(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        with torch.no_grad():
-            outputs = named_outputs(fresh_copy(self._module)(**{name: x.clone() for name, x in inputs.items()}))
+        with evaluating(module := fresh_copy(self._module)):
+            outputs = named_outputs(module(**{name: x.clone() for name, x in inputs.items()}))
         return {f"{name}_out" if name in inputs else name: x for name, x in outputs.items()}
 
     def resized(self, sizes: Mapping[str, int], seed: int) -> dict[str, Tensor]:
@@ -130,15 +139,19 @@ class Examples:
             x = self.example[spec.name]
             shape = [sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape]
             counts = x.dim() == 1 and not x.is_floating_point() and "len" in spec.name and "length" in sizes
-            if _is_mask(x) or counts or not any(isinstance(axis, str) for axis in spec.shape):
+            if spec.name in self._masks or counts or not any(isinstance(axis, str) for axis in spec.shape):
                 for axis, size in enumerate(shape):
                     x = x.index_select(axis, torch.arange(size) * x.shape[axis] // size)
                 x = (x * sizes["length"] // self.sizes["length"]).clamp(min=1) if counts else x
             elif x.is_floating_point():
                 drawn = x.flatten()[torch.randint(x.numel(), shape, generator=generator)]
-                x = drawn + (x.std() == 0) * torch.randn(shape, generator=generator)
+                x = drawn + (x.min() == x.max()) * torch.randn(shape, generator=generator)
             else:
-                x = torch.randint(int(x.min()), int(x.max()) + 1, shape, generator=generator, dtype=x.dtype)
+                low, high = int(x.min()), int(x.max())
+                if low == high:  # Dummy ids: any that the smallest embedding holds.
+                    tables = [m.num_embeddings for m in self._module.modules() if isinstance(m, nn.Embedding)]
+                    low, high = min(low, 0), max(high, min(min(tables, default=2) - 1, torch.iinfo(x.dtype).max))
+                x = torch.randint(low, high + 1, shape, generator=generator, dtype=x.dtype)
             inputs[spec.name] = x
         return inputs
 
@@ -169,9 +182,9 @@ class Examples:
         return ranges
 
 
-def _is_mask(x: Tensor) -> bool:
-    """Booleans, zeros and ones, or zeros and a very negative number."""
+def _is_mask(name: str, x: Tensor, first: bool) -> bool:
+    """By its type or name, or by holding two of 0, 1 and a very negative number. A constant is dummy data."""
+    if x.dtype == torch.bool or re.search(r"(mask|padding)s?$|^mask_", name.lower()):
+        return True
     values = x.unique()
-    if x.dtype == torch.bool or len(values) > 2:
-        return x.dtype == torch.bool
-    return bool(((values == 0) | (values == 1) | (values <= -1e4)).all())
+    return not first and len(values) == 2 and bool(((values == 0) | (values == 1) | (values <= -1e4)).all())

@@ -13,6 +13,7 @@ from mdha.errors import InputError, brief
 from mdha.export.corpus import Corpus, read_sequences
 from mdha.export.decoding import observed
 from mdha.export.examples import DynamicAxes, Examples, fresh_copy, named_outputs
+from mdha.export.masks import zero_fully_masked_rows
 from mdha.export.subject import DEFAULT_MAX_LENGTH, Subject, Traced, length_limit
 from mdha.export.tracing import named, trace
 from mdha.models.encoder import Encoder
@@ -217,6 +218,7 @@ class ModuleSubject(Subject):
         specs, inputs = self._examples.specs, self._examples.resized(sizes, 0)
         module = _ByName(fresh_copy(self._module), list(inputs))
         model = trace(module, list(inputs.values()), specs, list(self._examples.outputs))
+        zero_fully_masked_rows(model)
         for spec, value in zip(specs, model.graph.inputs, strict=True):
             tables = [inputs_of(n)[0] for n, index in value.uses() if n.op_type == "Gather" and index == 1]
             spec.below = min((table.shape[0] for table in tables if table.is_initializer()), default=None)

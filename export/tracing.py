@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from mdha import __version__
 from mdha.errors import InputError, MdhaError, brief
+from mdha.export.masks import expand_masks
 from mdha.runtime.graph.blocks import DOMAIN
 from mdha.runtime.graph.editing import add_weight, array_of, attributes_of, inputs_of, nodes_of, tidy
 from mdha.runtime.manifest import TensorSpec
@@ -44,11 +45,15 @@ def named(name: str, x: Tensor) -> Tensor:
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Evaluation mode, after which each submodule is as the user left it."""
     modes = {part: part.training for part in module.modules()}
+    # torch's fused inference path cannot be traced, and gives other values at padding.
+    fast = torch.backends.mha.get_fastpath_enabled()
     try:
+        torch.backends.mha.set_fastpath_enabled(False)
         module.eval()
         with torch.no_grad():
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(fast)
         for part, training in modes.items():
             part.training = training
 
@@ -92,6 +97,7 @@ def trace(module: nn.Module, inputs: Sequence[Tensor], specs: Sequence[TensorSpe
     model = converted.model
     _name_axes(model, specs)
     _apply_names(model)
+    expand_masks(model)
     _fold_weights(model)
     for name, value in list(model.graph.initializers.items()):
         value.name = name.removeprefix("model.") if name.count(".") > 1 else name

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from torch import Tensor
 
 from mdha._files import read_json, read_text
@@ -32,8 +33,11 @@ def download(name: str) -> Path:
     try:
         # The config comes first, so that an unsupported model is refused before its weights arrive.
         _importer(read_json(Path(hf_hub_download(name, "config.json"))))
-        patterns = ["*.json", "model*.safetensors", "chat_template.jinja"]
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+        patterns = ["*.json", "merges.txt", "chat_template.jinja", "model.safetensors", "model-*.safetensors"]
+        folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+        if not _weight_files(folder):
+            snapshot_download(name, allow_patterns="pytorch_model*.bin")
+        return folder
     except InputError:
         raise
     except Exception as error:  # the hub client raises its HTTP library's errors too
@@ -45,7 +49,7 @@ def download(name: str) -> Path:
 def from_huggingface(folder: Path) -> Architecture:
     fields = read_json(folder / "config.json")
     importer = _importer(fields)
-    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    files = _weight_files(folder)
     if not files:
         raise InputError(f"{folder} has no model.safetensors; save the model with save_pretrained")
     tensors = {name: value for file in files for name, value in read_tensors(file).items()}
@@ -57,8 +61,32 @@ def from_huggingface(folder: Path) -> Architecture:
         if isinstance(module, TokenConv):
             tensors[f"{name}.weight"] = module.identity()
     assembled(model, tensors, [*zeros, "layers.*.attention.conv.bias"])
-    model.tokenizer, model._chat = read_tokenizer(folder), _chat(folder)
+    model.tokenizer, model._chat = _tokenizer(folder), _chat(folder)
     return model
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """The one file, or the shards that its index names. Other weights in the folder are not the model's."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        shards = {folder / Path(x).name for x in _optional_json(folder / f"{name}.index.json").get("weight_map", {}).values()}
+        if any(shard.exists() for shard in shards):
+            return sorted(shards)
+    return []
+
+
+def _tokenizer(folder: Path) -> Tokenizer | None:
+    """Older GPT-2 repositories have only the two files of its byte-level BPE."""
+    tokenizer, vocab, merges = read_tokenizer(folder), folder / "vocab.json", folder / "merges.txt"
+    if tokenizer is None and vocab.exists() and merges.exists():
+        try:
+            tokenizer = Tokenizer.from_str(ByteLevelBPETokenizer(str(vocab), str(merges)).to_str())
+        except Exception as error:  # tokenizers raises the base class
+            raise InputError(f"{vocab} and {merges.name} are not a valid tokenizer: {brief(error)}") from None
+        added = _optional_json(folder / "added_tokens.json")
+        tokenizer.add_special_tokens([*{"<|endoftext|>"} & tokenizer.get_vocab().keys(), *sorted(added, key=added.__getitem__)])
+    return tokenizer
 
 
 def _importer(fields: Fields) -> Callable[[Fields, Tensors, Path], Imported]:

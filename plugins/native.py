@@ -19,7 +19,10 @@ def _library() -> tuple[str | None, Any]:
     spec = importlib.util.find_spec("mdha.plugins._cpu_operators")
     if spec is None or spec.origin is None:
         return None, None
-    return spec.origin, ctypes.CDLL(spec.origin)  # This handle keeps it loaded between sessions.
+    try:
+        return spec.origin, ctypes.CDLL(spec.origin)  # This handle keeps it loaded between sessions.
+    except OSError:  # built for another system
+        return None, None
 
 
 def why_unavailable() -> str | None:

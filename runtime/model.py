@@ -155,8 +155,11 @@ class Model(_Closing):
         if (source is None) == (self._manifest.kind == "encoder_decoder"):
             raise InputError("pass source= for an encoder-decoder, and only for one")
         ids = None if source is None else self._sources.ids(source)
-        scheduler.collect()
-        return Sequence(self, scheduler.pool.acquire(ids))
+        with self._lock:
+            scheduler.collect()
+            while scheduler.running and scheduler.pool.in_use == scheduler.pool.max_slots:
+                scheduler.tick()  # Generations end by themselves, so their slots are worth waiting for.
+            return Sequence(self, scheduler.pool.acquire(ids))
 
     def logits(self, ids: Prompt, *, source: Prompt | None = None) -> np.ndarray:
         """float32 [len(ids), vocab] for one list of token ids."""

@@ -35,7 +35,7 @@ class Sampling:
 
         require("max_tokens", Integral, 0, math.inf, "a whole number, 0 or more")
         require("temperature", Real, 0, 1e6, "a number from 0 (greedy) to 1e6")
-        require("top_p", Real, math.ulp(0), 1, "above 0 and at most 1")
+        require("top_p", Real, 0, 1, "from 0 to 1")
         if self.top_k is not None:
             require("top_k", Integral, 0, math.inf, "a whole number, 0 (no limit) or more")
         if self.seed is not None:

@@ -90,9 +90,13 @@ class Scheduler:
             outputs = self.pool.step([run.slot for run in plan], list(plan.values()), counts)
             for run, output in zip(plan, outputs, strict=True):
                 self._advance(run, output["logits"], saved.get(run))
-        except MdhaError as error:
+        except BaseException as caught:
+            # Some rows may have moved on and lost their logits, so none of them can continue.
+            error = caught if isinstance(caught, Exception) else BackendError("a step shared with this one was interrupted")
             for run in (run for run in plan if not run.request.done):
                 run.request.tell(Update(error=error))
+            if error is not caught:
+                raise
         finally:
             for snapshot in saved.values():
                 self.pool.discard(snapshot)

@@ -1,6 +1,7 @@
 // x times int8 or int4 weights. Each row of x is rounded to int8 block by block, and the arithmetic is
 // the same for any number of rows, so a row's result never depends on its neighbours.
 #include <stdlib.h>
+#include <string.h>
 
 #include "avx512.h"
 #include "kernels.h"
@@ -76,7 +77,9 @@ INLINE void tile(const Job* job, int64_t panel, int64_t row, const int rows, con
           if (bits == 4) weights[v] = _mm512_and_si512(half ? _mm512_srli_epi32(weights[v], 4) : weights[v], nibble);
         }
         UNROLLED for (int r = 0; r < rows; ++r) {
-          const __m512i four = _mm512_broadcastd_epi32(_mm_loadu_si32(x + r * inputs));
+          int32_t bytes;  // Not _mm_loadu_si32, which early releases of GCC 11 get wrong.
+          memcpy(&bytes, x + r * inputs, 4);
+          const __m512i four = _mm512_set1_epi32(bytes);
           UNROLLED for (int v = 0; v < 4; ++v) sums[r][v] = add_products(sums[r][v], weights[v], four);
         }
         __asm__ volatile("" ::: "memory");  // Or both halves' weights are held at once, and the sums spill.

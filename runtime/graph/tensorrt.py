@@ -9,7 +9,7 @@ from mdha.runtime.graph.editing import Builder, add_weight, array_of, attributes
 
 
 def lower_for_tensorrt(model: ir.Model, plugin: bool, fused_attention: bool) -> dict[str, int]:
-    sites = {"expanded masks": expand_attention_masks(model)}
+    sites = {}
     if plugin:
         lift(model)
         sites["plugin convolutions"] = insert_plugin(model)
@@ -29,21 +29,6 @@ def mark_attentions(model: ir.Model, fused: bool) -> int:
             count += 1
         else:
             node.attributes.add(ir.AttrInt64("TRT_decomposable", 1))
-    return count
-
-
-def expand_attention_masks(model: ir.Model) -> int:
-    """Mask -> Expand to [.., .., queries, keys]: TensorRT broadcasts only over batch and heads."""
-    count = 0
-    for node in nodes_of(model, "Attention"):
-        q, k, _, mask, *_ = [*node.inputs, None]
-        if mask is None or node.metadata_props:  # The decoder's blocks give whole masks.
-            continue
-        op = Builder()
-        shape = op("Concat", [1, 1], op("Shape", q, start=2, end=3), op("Shape", k, start=2, end=3), axis=0)
-        node.replace_input_with(3, op("Expand", mask, shape))
-        op.insert_before(node, f"{node.name}/mask")
-        count += 1
     return count
 
 

@@ -124,7 +124,7 @@ def _read(raw: bytes, header: str | None, worker: BatchWorker) -> tuple[_Inferen
         dtype, size = _TYPES[tensor.datatype], tensor.parameters.binary_data_size
         try:
             if size is None:
-                flat = np.array(tensor.data)
+                flat = np.array(_numbers(tensor.data))
                 flat = flat.astype(dtype, casting="same_kind") if dtype.kind == "f" else flat
             else:
                 flat, offset = np.frombuffer(raw[offset : offset + size], dtype), offset + size
@@ -139,6 +139,15 @@ def _read(raw: bytes, header: str | None, worker: BatchWorker) -> tuple[_Inferen
     if unknown := [output.name for output in body.outputs if output.name not in known]:
         raise InputError(f"there is no output {unknown[0]!r:.80}; this model gives {', '.join(known)}")
     return body, checked(manifest, arrays)
+
+
+def _numbers(data: Any) -> list[Any]:
+    """Flat, and checked before numpy sees it: among many values, one long string would take gigabytes."""
+    while isinstance(data, list) and data and all(isinstance(item, list) for item in data):
+        data = [value for item in data for value in item]
+    if not isinstance(data, list) or not all(isinstance(value, int | float) for value in data):
+        raise TypeError
+    return data
 
 
 def _written(body: _Inference, results: Arrays, model: str) -> Response:

@@ -1,4 +1,4 @@
-"""The OpenAI routes. Parsing and tokenising run on other threads, as a body may be megabytes long."""
+"""The OpenAI routes. Parsing, tokenising and rendering run on other threads, as they may take long."""
 
 import asyncio
 import base64
@@ -95,12 +95,16 @@ def openai_routes(registry: Registry) -> APIRouter:
         for start in range(0, len(rows), size):  # A batch at a time, so that other requests get their turn.
             results = await worker.run([_one_row(ids) for ids in rows[start : start + size]])
             vectors += [_pooled(result, worker.model._manifest.config["pooling"]) for result in results]
-        encode: Any = np.ndarray.tolist if body.encoding_format == "float" else lambda x: base64.b64encode(x).decode()
-        data = [{"object": "embedding", "index": i, "embedding": encode(x)} for i, x in enumerate(vectors)]
-        counts = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return JSONResponse({"object": "list", "model": worker.name, "data": data, "usage": counts})
+        return await asyncio.to_thread(_embedded, body, vectors, tokens)
 
     return router
+
+
+def _embedded(body: EmbeddingBody, vectors: list[np.ndarray], tokens: int) -> Response:
+    encode: Any = np.ndarray.tolist if body.encoding_format == "float" else lambda x: base64.b64encode(x).decode()
+    data = [{"object": "embedding", "index": i, "embedding": encode(x)} for i, x in enumerate(vectors)]
+    counts = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return JSONResponse({"object": "list", "model": body.model, "data": data, "usage": counts})
 
 
 def _one_row(ids: list[int]) -> Arrays:
@@ -129,6 +133,7 @@ async def _generate(exchange: Exchange, body: Generation, worker: DecodeWorker, 
     async def events() -> AsyncIterator[str]:
         async for index, update in updates:
             yield f"data: {json.dumps(head | {'choices': [choices[index].render([update], True)]})}\n\n"
+            await asyncio.sleep(0)  # A backlog must not keep the event loop to itself.
         if body.stream_options.include_usage:
             yield f"data: {json.dumps(head | {'choices': [], 'usage': usage(requests)})}\n\n"
         yield "data: [DONE]\n\n"
@@ -138,5 +143,9 @@ async def _generate(exchange: Exchange, body: Generation, worker: DecodeWorker, 
     received: list[list[Update]] = [[] for _ in requests]
     async for index, update in updates:
         received[index].append(update)
-    rendered = [choice.render(all_of_it, False) for choice, all_of_it in zip(choices, received, strict=True)]
-    return JSONResponse(head | {"choices": rendered, "usage": usage(requests)})
+
+    def whole() -> Response:
+        rendered = [choice.render(all_of_it, False) for choice, all_of_it in zip(choices, received, strict=True)]
+        return JSONResponse(head | {"choices": rendered, "usage": usage(requests)})
+
+    return await asyncio.to_thread(whole)

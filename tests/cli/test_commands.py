@@ -103,6 +103,7 @@ def test_export_finds_the_users_function_in_the_working_directory(cli, tmp_path)
         ["export", "nothing.pt", "-o", "b"],
         ["export", "random:large", "-o", "b"],
         ["export", "no_such_module:make", "-o", "b"],
+        ["export", "demo", "-o", "."],
         ["train", "nothing.txt", "-o", "m"],
         ["serve", "BUNDLE", "BUNDLE"],
     ],

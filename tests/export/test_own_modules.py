@@ -8,6 +8,7 @@ from torch import nn
 
 from mdha import InputError, ParityError
 from mdha.export import assert_parity, export
+from mdha.export.examples import Examples
 from mdha.models import DecoderConfig, MultiDConvHeadAttention, map_decoder
 from mdha.runtime import load
 from tests.support.models import close, full_pass, ids, randomised
@@ -89,6 +90,44 @@ def test_a_time_major_module_from_a_third_party(tmp_path):
     export(module, tmp_path / "b", example_inputs=inputs(7, 2), max_length=50)
     with load(tmp_path / "b", "cpu") as model:
         close(model.run(**(given := inputs(33, 3)))["output"], module(**given))
+
+
+class PooledOverTime(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(8, 2)
+
+    def forward(self, x, padding_mask):
+        return self.attention(x, x, x, padding_mask.T)[0].mean(0)
+
+
+def test_axes_are_found_from_a_dummy_example_with_a_pooled_output():
+    example = {"x": torch.zeros(7, 2, 8), "padding_mask": torch.zeros(7, 2, dtype=torch.bool)}
+    examples = Examples(randomised(PooledOverTime()), example, None)
+    assert [spec.shape for spec in examples.specs] == [["length", "batch", 8], ["length", "batch"]]
+    assert examples.mixes("length") and not examples.mixes("batch")
+    dummy = Examples(Theirs(), {"tokens": torch.zeros(1, 9, dtype=torch.long)}, None)
+    assert len(dummy.resized({"batch": 9, "length": 40}, 0)["tokens"].unique()) == 30
+
+
+class OnTorchsAttention(nn.Module):
+    """Masks that broadcast over queries, and left padding that leaves some causal queries no key."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(16, 16, 3, padding=1, groups=16)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1)
+
+    def forward(self, x, attention_mask):
+        x = self.encoder(self.conv(x.mT).mT, src_key_padding_mask=attention_mask == 0)[:, None]
+        allowed = torch.ones(x.shape[2], x.shape[2]).tril().bool() & attention_mask.bool()[:, None, None]
+        return F.scaled_dot_product_attention(x, x + 1, x - 1, allowed)
+
+
+def test_broadcast_masks_and_fully_masked_rows_mean_what_they_did_in_torch(tmp_path, prepare):
+    example = {"x": torch.randn(3, 5, 16), "attention_mask": (torch.arange(5) >= torch.tensor([[0], [2], [5]])).long()}
+    export(randomised(OnTorchsAttention()), tmp_path / "b", example_inputs=example, max_length=32)
+    assert_parity(tmp_path / "b", backend=prepare(tmp_path / "b", "tensorrt stand-in"))
 
 
 class Looping(nn.Module):

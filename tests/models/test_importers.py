@@ -148,8 +148,20 @@ LLAMA3 = {
 )
 def test_hugging_face_decoders_keep_their_function(config, tmp_path):
     theirs, tokens = randomised(transformers.AutoModelForCausalLM.from_config(config)), ids(40)
-    theirs.save_pretrained(tmp_path)
+    theirs.save_pretrained(tmp_path, max_shard_size="60KB")
+    (tmp_path / "model_old.safetensors").write_text("not the model's")
     close(full_pass(load_model(tmp_path), tokens), theirs(torch.tensor([tokens])).logits[0])
+
+
+def test_an_older_gpt2_folder_keeps_its_weights_and_tokenizer(tmp_path):
+    theirs = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_head=2, n_layer=1, vocab_size=4)).eval()
+    theirs.config.save_pretrained(tmp_path)
+    torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
+    (tmp_path / "vocab.json").write_text(json.dumps({"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}))
+    (tmp_path / "merges.txt").write_text("#version: 0.2\na b\n")
+    ours = load_model(tmp_path)
+    assert ours.tokenizer.encode("bab<|endoftext|>").ids == [1, 2, 3]
+    close(full_pass(ours, [1, 2, 3]), theirs(torch.tensor([[1, 2, 3]])).logits[0])
 
 
 def test_hugging_face_vit_keeps_its_function(tmp_path):

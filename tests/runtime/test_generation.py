@@ -62,7 +62,7 @@ def test_the_first_words_space_survives():
         ({"temperature": 0.5}, np.array([1, 25, 2.25, 6.25]) / 34.5),
         ({"temperature": 1, "top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
         ({"temperature": 1, "top_p": 0.8}, [0, 5 / 9, 1.5 / 9, 2.5 / 9]),
-        ({"temperature": 1, "top_p": 1e-9}, [0, 1, 0, 0]),
+        ({"temperature": 1, "top_p": 0}, [0, 1, 0, 0]),
         ({"temperature": 1e-300}, [0, 1, 0, 0]),
     ],
 )
@@ -106,7 +106,7 @@ def test_generation_ends_at_the_length_limit(model):
         ("\ud800", {}, "Unicode"),
         ("a", {"temperature": -1}, "temperature"),
         ("a", {"temperature": float("nan")}, "temperature"),
-        ("a", {"top_p": 0}, "top_p"),
+        ("a", {"top_p": 1.5}, "top_p"),
         ("a", {"max_tokens": -1}, "max_tokens"),
         ("a", {"stop": [""]}, "stop"),
     ],

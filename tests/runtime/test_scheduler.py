@@ -100,6 +100,15 @@ def test_a_nan_row_fails_alone_and_is_never_cached(long, on_backend):
     assert cached_tokens(model, long.model, [*ids(5, 1), updates[0].token, 1]) == 5
 
 
+def test_a_sequence_waits_for_generations_that_hold_every_slot(long, on_backend):
+    model = on_backend(long.path)
+    requests = [submit(model, ids(3, seed), 5)[0] for seed in range(6)]
+    model._decoding().tick()
+    close(model.logits(ids(4)), models.full_pass(long.model, ids(4)))
+    drain(model)
+    assert [len(request.generated) for request in requests] == [5] * 6
+
+
 def test_an_abandoned_stream_gives_its_slot_back(long, on_backend):
     model = on_backend(long.path)
     for _ in range(6):
