@@ -49,7 +49,10 @@ def cost(name: str) -> Figures:
     _, seconds, export_peak = child("-m", "mdha.cli", "export", source, "-o", path)
     output, _, run_peak = min((child("-c", _RUN, path) for _ in range(2)), key=lambda run: float(run[0]))
     config = json.loads((source / "config.json").read_text())
-    weights, cache = (path / "model.onnx.data").stat().st_size / 1e6, 8 * config["layers"] * config["width"] * 1056 / 1e6
+    weights, cache = (
+        (path / "model.onnx.data").stat().st_size / 1e6,
+        8 * config["layers"] * config["width"] * 1056 / 1e6,
+    )
     return {
         "weights MB": weights,
         "export s": seconds,

@@ -47,7 +47,9 @@ def compare(source: str, precisions: list[str], text: str) -> dict[str, Figures]
             "top-1 %": 100 * torch.cat([p.argmax(1) == q.argmax(1) for p, q in pairs]).float().mean().item(),
             "size": bundle_bytes(path) / bundle_bytes(bundle(source)),
         }
-    timed = {name: ours(bundle(source, name), contexts=[128]) for name in precisions if name in ("fp32", "int8", "int4")}
+    timed = {
+        name: ours(bundle(source, name), contexts=[128]) for name in precisions if name in ("fp32", "int8", "int4")
+    }
     for name, figures in Rounds(timed, 5).medians().items():
         table[name] |= figures
     return table
@@ -70,7 +72,9 @@ def speculation(precision: str) -> dict[str, float]:
 
         return measure
 
-    def wrong(self: Drafter, tokens: list[int], most: int, draft: Callable[..., list[int]] = Drafter.draft) -> list[int]:
+    def wrong(
+        self: Drafter, tokens: list[int], most: int, draft: Callable[..., list[int]] = Drafter.draft
+    ) -> list[int]:
         return [token + 1 for token in draft(self, tokens, most)]
 
     contenders = {"plain": contender(models[False]), "drafts": contender(models[True])}
@@ -97,7 +101,9 @@ def main() -> None:
     bounds = [("int8", "KL", 0.01), ("int8", "size", 0.33), ("int4", "KL", 0.1), ("int4", "size", 0.27)]
     goals = [(f"distilgpt2 {name} {what}", tables["distilgpt2"][name][what], "<=", most) for name, what, most in bounds]
     for name, ratios in tables["speculation"].items():
-        goals += [(f"speculation, {name}, {task}", x, ">=", 1.5 if task == "copy" else 0.97) for task, x in ratios.items()]
+        goals += [
+            (f"speculation, {name}, {task}", x, ">=", 1.5 if task == "copy" else 0.97) for task, x in ratios.items()
+        ]
     show_goals(goals)
     save("quality", tables)
 

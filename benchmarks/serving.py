@@ -104,7 +104,9 @@ def soak() -> None:
         def request(number: int) -> str:
             which = number * 7919 % len(prompts)
             if number % 20 == 0:
-                with server.ask(body=['{"model": ', '{"model": "demo-fp32", "prompt": [999]}'][number % 40 // 20]) as answer:
+                with server.ask(
+                    body=['{"model": ', '{"model": "demo-fp32", "prompt": [999]}'][number % 40 // 20]
+                ) as answer:
                     return "refused" if answer.status == 400 else "LOST"
             if number % 20 == 10:
                 with server.ask(prompt=prompts[which], max_tokens=300, stream=True) as answer:
@@ -123,7 +125,9 @@ def soak() -> None:
             slots = next(float(line.split()[1]) for line in answer if line.startswith(b"mdha_slots_in_use"))
     print(dict(outcomes), f"resident MB after each tenth: {megabytes}")
     growth = 100 * (megabytes[-1] / megabytes[1] - 1)
-    show_goals([("lost", outcomes["LOST"], "<=", 0), ("slots held", slots, "<=", 0), ("% memory growth", growth, "<=", 5)])
+    show_goals(
+        [("lost", outcomes["LOST"], "<=", 0), ("slots held", slots, "<=", 0), ("% memory growth", growth, "<=", 5)]
+    )
 
 
 if __name__ == "__main__":

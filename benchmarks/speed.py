@@ -6,8 +6,10 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from itertools import islice
 from unittest import mock
 
+import numpy as np
 import torch
 
 from benchmarks import peers
@@ -45,8 +47,8 @@ _BYTES = {
 
 
 def bandwidth() -> Callable[[], Figures]:
-    """The faster of two ways to read 512 MiB with all threads."""
-    data, vector = torch.ones(2**15, 2**12), torch.ones(2**12)
+    """The faster of two ways to read 512 MiB with all threads. numpy asks for huge pages, which are faster."""
+    data, vector = torch.from_numpy(np.ones((2**15, 2**12), np.float32)), torch.ones(2**12)
 
     def seconds(read: Callable[[], object]) -> float:
         start = time.perf_counter()
@@ -79,10 +81,10 @@ def python_share() -> float:
 
     with mock.patch.object(model._backend, "_execute", timed):
         for _ in range(5):
-            tokens = model.stream([1] * 96, 65)
+            tokens = model.stream([1] * 96, 80)
             next(tokens)
             inside[0], start = 0.0, time.perf_counter()
-            list(tokens)
+            list(islice(tokens, 64))
             shares.append(1 - inside[0] / (time.perf_counter() - start))
     return statistics.median(shares)
 

@@ -123,7 +123,9 @@ class Examples:
 
         def kept(old: Tensor, new: Tensor) -> bool:
             rests = [(i, 1, size - 1) for i, n in enumerate(old.shape) if n == size and old.shape == new.shape]
-            return any(torch.allclose(old.narrow(*rest), new.narrow(*rest), atol=1e-6, equal_nan=True) for rest in rests)
+            return any(
+                torch.allclose(old.narrow(*rest), new.narrow(*rest), atol=1e-6, equal_nan=True) for rest in rests
+            )
 
         return not all(map(kept, before.values(), after.values()))
 

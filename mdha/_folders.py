@@ -22,7 +22,9 @@ def check_replaceable(target: Path, is_ours: Callable[[Path], bool], what: str) 
         raise InputError(f"{target} exists and is not only {what}, so it is left alone; choose another path")
     place = target.resolve()
     if os.path.ismount(place) or Path.cwd().is_relative_to(place):
-        raise InputError(f"{target} is a mount point or the working directory, so it cannot be replaced; name a folder in it")
+        raise InputError(
+            f"{target} is a mount point or the working directory, so it cannot be replaced; name a folder in it"
+        )
     parent = next(folder for folder in place.parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"cannot write {target}, as {parent} is no writable folder; choose another path")

@@ -70,7 +70,9 @@ def _weight_files(folder: Path) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).exists():
             return [folder / name]
-        shards = {folder / Path(x).name for x in _optional_json(folder / f"{name}.index.json").get("weight_map", {}).values()}
+        shards = {
+            folder / Path(x).name for x in _optional_json(folder / f"{name}.index.json").get("weight_map", {}).values()
+        }
         if any(shard.exists() for shard in shards):
             return sorted(shards)
     return []
@@ -85,7 +87,9 @@ def _tokenizer(folder: Path) -> Tokenizer | None:
         except Exception as error:  # tokenizers raises the base class
             raise InputError(f"{vocab} and {merges.name} are not a valid tokenizer: {brief(error)}") from None
         added = _optional_json(folder / "added_tokens.json")
-        tokenizer.add_special_tokens([*{"<|endoftext|>"} & tokenizer.get_vocab().keys(), *sorted(added, key=added.__getitem__)])
+        tokenizer.add_special_tokens(
+            [*{"<|endoftext|>"} & tokenizer.get_vocab().keys(), *sorted(added, key=added.__getitem__)]
+        )
     return tokenizer
 
 

@@ -2,8 +2,11 @@
 
 import ctypes
 import importlib.util
+import mmap
 import os
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -39,15 +42,58 @@ def register(session_options: Any) -> None:
         session_options.register_custom_ops_library(_library()[0])
 
 
-def pack_weights(codes: np.ndarray, scales: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """Signed codes [inputs, outputs] and scales [blocks, outputs], as `kernels.h` lays them out."""
-    if short := -codes.shape[1] % _PANEL:
-        codes, scales = (np.pad(array, ((0, 0), (0, short))) for array in (codes, scales))
-    middle, panels = 1 << (bits - 1), codes.shape[1] // _PANEL
+class Arena:
+    """All of a graph's packed weights in one buffer, on huge pages where the system gives them.
+
+    Decoding reads every weight for every token, and with small pages address translation holds it back.
+    """
+
+    def __init__(self) -> None:
+        self._size = 0
+        self._fills: list[Callable[[np.ndarray], None]] = []
+
+    def reserve(self, inputs: int, columns: int, block: int, bits: int, read: Callable[[], list[np.ndarray]]) -> int:
+        """Returns the offset. `read` gives the floats [inputs, columns], or signed codes and their scales."""
+        count = -(-columns // _PANEL) * _PANEL * inputs
+        start = self._size
+        middle = start + count * bits // 8
+        end = self._size = middle + (0 if bits == 32 else 4 * count // block)
+
+        def fill(data: np.ndarray) -> None:
+            weights, *scales = read()
+            if bits == 32:
+                _pack(weights, data[start:end].view(np.float32))
+            else:
+                _pack(_in_fours(weights, bits), data[start:middle].view(np.uint32))
+                _pack(scales[0], data[middle:end].view(np.float32))
+
+        self._fills.append(fill)
+        return start
+
+    def build(self) -> np.ndarray:
+        memory = mmap.mmap(-1, self._size, mmap.MAP_PRIVATE)
+        with suppress(OSError):  # A kernel without transparent huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        data = np.frombuffer(memory, np.uint8)
+        while self._fills:
+            self._fills.pop()(data)
+        return data
+
+
+def _pack(matrix: np.ndarray, target: np.ndarray) -> None:
+    """[rows, columns] -> [panels, rows, 64]. The last panel's spare columns stay zero."""
+    for index, panel in enumerate(target.reshape(-1, len(matrix), _PANEL)):
+        columns = matrix[:, index * _PANEL : (index + 1) * _PANEL]
+        panel[:, : columns.shape[1]] = columns
+
+
+def _in_fours(codes: np.ndarray, bits: int) -> np.ndarray:
+    """One 32-bit word for each column and each 4 inputs, or with 4 bits 8 inputs, as `kernels.h` describes."""
+    middle = 1 << (bits - 1)
     unsigned = (codes.view(np.uint8) ^ middle) & (2 * middle - 1)
-    fours = unsigned.reshape(-1, 8 // bits, 4, panels, _PANEL)
+    fours = unsigned.reshape(-1, 8 // bits, 4, codes.shape[1])
     fours = fours[:, 0] if bits == 8 else fours[:, 0] | (fours[:, 1] << 4)
-    packed = np.empty((panels, len(fours), _PANEL, 4), np.uint8)
+    words = np.empty((len(fours), codes.shape[1], 4), np.uint8)
     for index in range(4):  # Several times faster than one transposed copy.
-        packed[..., index] = fours[:, index].swapaxes(0, 1)
-    return packed, np.ascontiguousarray(scales.reshape(-1, panels, _PANEL).swapaxes(0, 1))
+        words[..., index] = fours[:, index]
+    return words.view(np.uint32)[..., 0]

@@ -257,24 +257,21 @@ class Pool:
 
     def _arrays(self, rows: list[_Row], first: int, batch: int, chunk: int) -> Outputs:
         """An idle row writes K/V just past its length, where nothing reads before the next write."""
-        tokens = np.zeros((batch, chunk), np.int64)
-        select = np.zeros((batch, max(row.tail for row in rows)), np.int64)
-        positions, counts = np.zeros(batch, np.int64), np.zeros(batch, np.int64)
-        covered = self._slots[first : first + batch]
-        lengths = [slot.length for slot in covered]
-        positions[: len(covered)] = lengths
+        covered, tail = self._slots[first : first + batch], max(row.tail for row in rows)
+        lengths = [slot.length for slot in covered] + [0] * (batch - len(covered))
+        tokens, select, counts = [[0] * chunk] * batch, [[0] * tail] * batch, [0] * batch
         for row in rows:
             at, count = row.slot.index - first, len(row.tokens)
-            tokens[at, :count], counts[at] = row.tokens, count
-            select[at, : row.tail] = self._range[count - row.tail : count]
+            tokens[at], counts[at] = [*row.tokens, *[0] * (chunk - count)], count
+            select[at] = [*range(count - row.tail, count), *[0] * (tail - row.tail)]
 
         def window(size: int, most: int) -> np.ndarray:
             return self._range[: min(self.backend.bucket(size, 128), most) if chunk == 1 else size]
 
-        arrays = {"tokens": tokens, "positions": positions, "select": select}
+        arrays = {"tokens": np.array(tokens), "positions": np.array(lengths), "select": np.array(select)}
         arrays["window"] = window(max(lengths) + chunk, len(self._range))
         if "counts" in self._inputs:
-            arrays["counts"] = counts
+            arrays["counts"] = np.array(counts)
         if "source_counts" in self._inputs:
             sources = [slot.source_length for slot in covered] + [1] * (batch - len(covered))
             arrays["source_counts"] = np.array(sources, np.int64)

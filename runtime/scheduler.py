@@ -50,8 +50,9 @@ class Scheduler:
             for run in [run for run in self.running if run.request.done or run.request.cancelled]:
                 self.running.remove(run)
                 self.pool.release(run.slot)
-            for request in [request for request in self.waiting.copy() if request.cancelled]:
-                self.waiting.remove(request)
+            for request in self.waiting.copy() if self.waiting else ():
+                if request.cancelled:
+                    self.waiting.remove(request)
             self.pool.collect()
 
     def tick(self) -> None:
@@ -92,7 +93,9 @@ class Scheduler:
                 self._advance(run, output["logits"], saved.get(run))
         except BaseException as caught:
             # Some rows may have moved on and lost their logits, so none of them can continue.
-            error = caught if isinstance(caught, Exception) else BackendError("a step shared with this one was interrupted")
+            error = (
+                caught if isinstance(caught, Exception) else BackendError("a step shared with this one was interrupted")
+            )
             for run in (run for run in plan if not run.request.done):
                 run.request.tell(Update(error=error))
             if error is not caught:

@@ -9,3 +9,17 @@
 
 // The first `count` of 16 lanes.
 INLINE __mmask16 first_lanes(long count) { return count >= 16 ? 0xffff : count <= 0 ? 0 : (1u << count) - 1; }
+
+// Weights that are read once bypass the last cache, which then keeps the K/V cache and the interpreter.
+enum { FETCH_NOTHING, FETCH_ONCE, FETCH_TO_KEEP };
+
+INLINE int fetch_for(long row, long rows) { return row ? FETCH_NOTHING : rows <= 6 ? FETCH_ONCE : FETCH_TO_KEEP; }
+
+// The 256 bytes that will be needed 8 KiB from now.
+INLINE void fetch_ahead(const void* at, int how) {
+  const char* ahead = (const char*)at + 8192;
+  if (how == FETCH_ONCE)
+    UNROLLED for (int line = 0; line < 4; ++line) _mm_prefetch(ahead + 64 * line, _MM_HINT_NTA);
+  if (how == FETCH_TO_KEEP)
+    UNROLLED for (int line = 0; line < 4; ++line) _mm_prefetch(ahead + 64 * line, _MM_HINT_T0);
+}

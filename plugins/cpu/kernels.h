@@ -10,14 +10,17 @@ void run_tasks(void* pool, Task task, size_t count, void* data);
 enum { PANEL = 64, MAX_HEAD_SIZE = 256 };
 
 typedef struct {
-  const float* x;        // [rows, inputs]
-  const uint8_t* codes;  // [panels, inputs / 4, PANEL, 4], offset binary; with 4 bits [.., inputs / 8, ..],
-                         // where each high nibble is for the input four after its low one
-  const float* scales;   // [panels, inputs / block, PANEL]
-  const float* bias;     // [outputs] or NULL
-  float* y;              // [rows, outputs]
-  int64_t rows, inputs, outputs, block, bits;
+  const float* x;  // [rows, inputs]
+  // With 32 bits, floats [panels, inputs, PANEL]. With 8, offset binary [panels, inputs / 4, PANEL, 4].
+  // With 4, [panels, inputs / 8, PANEL, 4], where each high nibble is for the input four after its low one.
+  const uint8_t* weights;
+  const float* scales;  // [panels, inputs / block, PANEL], for integers
+  const float* bias;    // [outputs] or NULL
+  float* y;             // [rows, outputs]
+  int64_t rows, inputs, outputs, block, bits, panels, tasks;
 } Product;
+
+static inline int64_t first_panel(const Product* p, int64_t task) { return task * p->panels / p->tasks; }
 
 typedef struct {
   const float *x, *state;   // [batch, length, channels] and [batch, taps - 1, channels]
@@ -37,6 +40,7 @@ typedef struct {
   float scale;
 } Attention;
 
-int multiply(void* pool, const Product* p);  // 0 if it could not get memory
+void multiply_floats(void* pool, const Product* p);
+int multiply_integers(void* pool, const Product* p);  // 0 if it could not get memory
 void convolve(void* pool, const Convolution* c);
 void attend(void* pool, const Attention* a);

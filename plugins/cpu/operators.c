@@ -9,7 +9,7 @@
 #define TRY(call) do { Status failed = (call); if (failed) return failed; } while (0)
 #define REQUIRE(fact) do { if (!(fact)) return CreateStatus(INVALID_ARGUMENT, "expected " #fact); } while (0)
 
-enum { MAX_RANK = 8, MAX_INPUTS = 7 };
+enum { MAX_RANK = 8, MAX_INPUTS = 7, TASK_BYTES = 1 << 19 };
 
 typedef struct {
   void* data;  // NULL for an input that is left out
@@ -23,13 +23,13 @@ typedef struct {
   Status (*compute)(const float scale, const int64_t* numbers, const Tensor* in, void* context);
   int types[MAX_INPUTS];
   size_t required, inputs, outputs;
-  const char* attributes[3];
+  const char* attributes[4];
 } Definition;
 
 typedef struct {
   const Definition* definition;
   float scale;
-  int64_t numbers[3];
+  int64_t numbers[4];
 } Kernel;
 
 void run_tasks(void* pool, Task task, size_t count, void* data) {
@@ -62,16 +62,22 @@ static Status make_output(void* context, size_t index, Tensor like, int64_t last
 }
 
 static Status product(float scale, const int64_t* numbers, const Tensor* in, void* context) {
-  const Tensor x = in[0], codes = in[1], scales = in[2], bias = in[3];
-  Product p = {x.data, codes.data, scales.data, bias.data, .inputs = x.shape[x.rank - 1],
-               .outputs = numbers[0], .block = numbers[1], .bits = numbers[2]};
-  const int64_t padded = (p.outputs + PANEL - 1) / PANEL * PANEL;
-  REQUIRE((p.bits == 4 || p.bits == 8) && p.block > 0 && p.block % 16 == 0 && p.inputs > 0 && p.inputs % p.block == 0);
-  REQUIRE(codes.size == padded * p.inputs * p.bits / 8 && scales.size == padded * p.inputs / p.block);
-  REQUIRE(!bias.data || bias.size == p.outputs);
+  const Tensor x = in[0], arena = in[1], bias = in[2];
+  Product p = {x.data, .bias = bias.data, .inputs = x.shape[x.rank - 1], .outputs = numbers[0], .block = numbers[1],
+               .bits = numbers[2], .panels = (numbers[0] + PANEL - 1) / PANEL};
+  REQUIRE(p.inputs > 0 && p.outputs > 0 && p.outputs < INT32_MAX && (!bias.data || bias.size == p.outputs));
+  REQUIRE(p.bits == 32 || ((p.bits == 4 || p.bits == 8) && p.block > 0 && p.block % 16 == 0 && p.inputs % p.block == 0));
+  const int64_t offset = numbers[3], count = p.panels * PANEL * p.inputs, bytes = count * p.bits / 8;
+  REQUIRE(offset >= 0 && offset <= arena.size - bytes - (p.bits == 32 ? 0 : 4 * count / p.block));
+  p.weights = (const uint8_t*)arena.data + offset, p.scales = (const float*)(p.weights + bytes);
   p.rows = x.size / p.inputs;
+  // Each task starts a new stream from memory, which is slow at first, so a task has at least TASK_BYTES.
+  p.tasks = p.rows > 8 ? p.panels : bytes / TASK_BYTES / 2 * 2 + 2;
+  p.tasks = p.tasks < p.panels ? p.tasks : p.panels;
   TRY(make_output(context, 0, x, p.outputs, &p.y));
-  return multiply(context, &p) ? NULL : CreateStatus(INVALID_ARGUMENT, "out of memory");
+  if (p.bits == 32) multiply_floats(context, &p);
+  else if (!multiply_integers(context, &p)) return CreateStatus(INVALID_ARGUMENT, "out of memory");
+  return NULL;
 }
 
 static Status convolution(float scale, const int64_t* numbers, const Tensor* in, void* context) {
@@ -105,7 +111,7 @@ static Status attention(float scale, const int64_t* numbers, const Tensor* in, v
 }
 
 static Definition definitions[] = {
-    {{0}, "IntegerProduct", product, {FLOAT, UINT8, FLOAT, FLOAT}, 3, 4, 1, {"columns", "block", "bits"}},
+    {{0}, "Product", product, {FLOAT, UINT8, FLOAT}, 2, 3, 1, {"columns", "block", "bits", "offset"}},
     {{0}, "Convolution", convolution, {FLOAT, FLOAT, FLOAT, FLOAT}, 3, 4, 2, {NULL}},
     {{0}, "InPlaceAttention", attention, {FLOAT, FLOAT, FLOAT, INT64, FLOAT, FLOAT, FLOAT}, 4, 7, 3, {"heads"}},
 };
@@ -124,7 +130,7 @@ static int last_opset(const Operator* op) { return INT32_MAX; }
 
 static Status create(const Operator* op, Table table, const void* info, void** result) {
   Kernel kernel = {of(op)};
-  for (int i = 0; i < 3 && of(op)->attributes[i]; ++i)
+  for (int i = 0; i < 4 && of(op)->attributes[i]; ++i)
     TRY(KernelInfoGetAttribute_int64(info, of(op)->attributes[i], &kernel.numbers[i]));
   if (of(op)->compute == attention) TRY(KernelInfoGetAttribute_float(info, "scale", &kernel.scale));
   REQUIRE((*result = malloc(sizeof kernel)));

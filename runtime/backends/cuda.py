@@ -8,6 +8,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from mdha.errors import BackendError, UnavailableError
+from mdha.runtime.backends.base import Arrays
 from mdha.runtime.backends.gpu import Gpu, describe_gpu
 from mdha.runtime.backends.onnx import OnnxBackend, open_session
 from mdha.runtime.bundle import Bundle
@@ -34,10 +35,11 @@ class CudaBackend(OnnxBackend):
         super().__init__(bundle, threads)
         self.memory = self._gpu = Gpu(device)
 
-    def _lower(self, model: ir.Model) -> None:
-        fuse_integer_products(model, "float")
+    def _lower(self, model: ir.Model) -> Arrays:
+        fuse_integer_products(model, quantise_activations=False)
         gather_integer_rows(model)
         tidy(model)
+        return {}
 
     def _session(self, graph: str, model: ir.Model, options: Any) -> Any:
         """A provider that fails to load is only logged, so the session is asked what it really uses."""

@@ -15,9 +15,10 @@ from mdha.runtime.bundle import Bundle
 from mdha.runtime.graph.cpu import lower_for_cpu
 from mdha.runtime.graph.editing import read_graph, values_of
 from mdha.runtime.graph.emulation import emulate_narrow_floats
+from mdha.runtime.graph.native import WEIGHTS
 from mdha.runtime.memory import HostMemory
 
-_INLINE_BYTES = 4096
+_INLINE_BYTES, _FLOAT = 4096, int(ir.DataType.FLOAT)
 
 
 class OnnxBackend(Backend):
@@ -28,17 +29,23 @@ class OnnxBackend(Backend):
     def __init__(self, bundle: Bundle, threads: int | None = None, probes: Collection[str] = ()) -> None:
         self.manifest, self.memory = bundle.manifest, HostMemory()
         self._sessions: dict[str, Any] = {}
+        self._constants: dict[str, Arrays] = {}
         self._outputs: dict[str, list[str]] = {}
         for name, spec in bundle.manifest.graphs.items():
             model = read_graph(bundle.path / spec.file)
-            self._lower(model)
+            self._constants[name] = self._lower(model)
+            if name == "model" and bundle.manifest.generates:  # Fused kernels leave some inputs with no reader.
+                self._unread = {value.name for value in model.graph.inputs if not value.uses()}
+                for value in [value for value in model.graph.inputs if not value.uses()]:
+                    model.graph.inputs.remove(value)
             values = values_of(model) if probes else {}
             found = [values[x] for x in probes if x in values and not values[x].is_graph_output()]
             model.graph.outputs.extend(found)
             self._outputs[name] = [out.name for out in spec.outputs] + [value.name or "" for value in found]
             self._sessions[name] = self._session(name, model, session_options(model, bundle.path, threads))
 
-    def _lower(self, model: ir.Model) -> None:
+    def _lower(self, model: ir.Model) -> Arrays:
+        """Returns the values of any inputs that it adds."""
         raise NotImplementedError
 
     def _session(self, graph: str, model: ir.Model, options: Any) -> Any:
@@ -48,7 +55,7 @@ class OnnxBackend(Backend):
         session, names = self._sessions[graph], self._outputs[graph]
         try:
             if state is None:
-                return dict(zip(names, session.run(names, dict(arrays)), strict=True))
+                return dict(zip(names, session.run(names, {**arrays, **self._constants[graph]}), strict=True))
             return self._step(session, names, arrays, state)
         except Exception as error:  # onnxruntime's errors share no narrower base class
             raise BackendError(f"onnxruntime could not run the graph: {brief(error)}") from None
@@ -60,18 +67,22 @@ class OnnxBackend(Backend):
                 (state.cache.bind_input, state.inputs),
                 (state.cache.bind_output, state.outputs),
             ):
-                for name, address, shape, dtype in tensors:
+                for name, address, shape, dtype in (x for x in tensors if x.name not in self._unread):
                     bind(name, *self._device, int(ir.DataType.from_numpy(dtype)), shape, address)
+            for name, array in self._constants["model"].items():
+                state.cache.bind_cpu_input(name, array)
         binding = state.cache
-        for name, array in arrays.items():
-            binding.bind_cpu_input(name, array)
+        for name in arrays.keys() - self._unread:
+            binding.bind_cpu_input(name, arrays[name])
         logits = np.empty((*arrays["select"].shape, self.manifest.vocab_size), np.float32)
-        binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+        binding.bind_output("logits", "cpu", 0, _FLOAT, logits.shape, logits.__array_interface__["data"][0])
         probes = names[1:]
         for name in probes:
             binding.bind_output(name)
         self._execute(session, binding)
-        found = binding.get_outputs()[-len(probes) :] if probes else []
+        if not probes:
+            return {"logits": logits}
+        found = binding.get_outputs()[-len(probes) :]
         return {"logits": logits} | {name: x.numpy().copy() for name, x in zip(probes, found, strict=True)}
 
     def _execute(self, session: Any, binding: Any) -> None:
@@ -79,15 +90,18 @@ class OnnxBackend(Backend):
 
     def close(self) -> None:
         self._sessions.clear()
+        self._constants.clear()
 
 
 class CpuBackend(OnnxBackend):
     name = "cpu"
 
-    def _lower(self, model: ir.Model) -> None:
-        self.rewrites = lower_for_cpu(model, use_native=native.why_unavailable() is None)
+    def _lower(self, model: ir.Model) -> Arrays:
+        arena = None if native.why_unavailable() else native.Arena()
+        self.rewrites = lower_for_cpu(model, arena)
         self.simulated = self.simulated or "emulated roundings" in self.rewrites
         self.quantises_activations = self.quantises_activations or "integer products" in self.rewrites
+        return {WEIGHTS: arena.build()} if arena and "packed products" in self.rewrites else {}
 
     def _session(self, graph: str, model: ir.Model, options: Any) -> Any:
         if native.DOMAIN in model.opset_imports:
@@ -101,8 +115,9 @@ class CanonicalBackend(OnnxBackend):
     name = "canonical"
     ragged = True
 
-    def _lower(self, model: ir.Model) -> None:
+    def _lower(self, model: ir.Model) -> Arrays:
         self.simulated = bool(emulate_narrow_floats(model)) or self.simulated
+        return {}
 
 
 def session_options(model: ir.Model, folder: os.PathLike[str], threads: int | None) -> Any:

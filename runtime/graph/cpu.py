@@ -8,15 +8,24 @@ import onnx_ir as ir
 
 from mdha.plugins import native
 from mdha.runtime.graph.blocks import DOMAIN, expand, lift
-from mdha.runtime.graph.editing import Builder, attributes_of, inputs_of, made_by, nodes_of
+from mdha.runtime.graph.editing import Builder, attributes_of, inputs_of, made_by, nodes_of, tidy
 from mdha.runtime.graph.emulation import emulate_narrow_floats
 from mdha.runtime.graph.integer import fuse_integer_products, gather_integer_rows
+from mdha.runtime.graph.native import native_products
+from mdha.runtime.graph.products import products_of
 
 
-def lower_for_cpu(model: ir.Model, use_native: bool) -> dict[str, int]:
+def lower_for_cpu(model: ir.Model, arena: native.Arena | None) -> dict[str, int]:
+    """With an `arena`, mdha's own operators are used where they apply."""
     lift(model)
+    use_native, integers = arena is not None, sum(site.bits < 32 for site in products_of(model))
+    packed = native_products(model, arena) if arena else 0
+    tidy(model)
+    fuse_integer_products(model, quantise_activations=True)
+    tidy(model)
     sites = {
-        "integer products": fuse_integer_products(model, "native" if use_native else "integer"),
+        "packed products": packed,
+        "integer products": integers,
         "integer lookups": gather_integer_rows(model),
         "emulated roundings": emulate_narrow_floats(model),
         "fused convolutions": fuse_convolutions(model, use_native),
@@ -99,11 +108,8 @@ def _layout(attention: ir.Node) -> ir.Node | None:
 
 def fuse_transposed_weights(model: ir.Model) -> int:
     """MatMul(x, Transpose(tied weight)) -> FusedMatMul, which spares a transposed copy."""
-    count = 0
-    for node in nodes_of(model, "MatMul"):
-        transpose = made_by(node.inputs[1], "Transpose")
-        if transpose and inputs_of(transpose)[0].is_initializer() and attributes_of(transpose)["perm"] == (1, 0):
-            op = Builder()
-            op.replace(node, [op("com.microsoft::FusedMatMul", node.inputs[0], transpose.inputs[0], transB=1)])
-            count += 1
-    return count
+    sites = [site for site in products_of(model) if site.transposed]
+    for site in sites:
+        op = Builder()
+        op.replace(site.product, [op("com.microsoft::FusedMatMul", site.x, *site.weights, transB=1)])
+    return len(sites)

@@ -45,11 +45,12 @@ def run(kind, inputs, outputs, in_place=(), /, **attributes):
     return binding.copy_outputs_to_cpu()
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, 8, 32])
 @pytest.mark.parametrize("inputs, outputs, block", [(32, 1, 32), (96, 70, 32), (256, 8300, 64)])
-def test_integer_products(bits, inputs, outputs, block):
-    codes = RANDOM.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (inputs, outputs), np.int8)
-    scales, bias = np.abs(normal(inputs // block, outputs)) / 2**bits, normal(outputs)
+def test_products(bits, inputs, outputs, block):
+    levels = 2 ** min(bits, 8)
+    codes = RANDOM.integers(-levels // 2, levels // 2, (inputs, outputs), np.int8)
+    scales, bias = np.abs(normal(inputs // block, outputs)) / levels, normal(outputs)
     # Inputs that int8 holds exactly, so that only the sums' rounding is left.
     x = RANDOM.integers(-127, 128, (41, inputs)).astype(np.float32)
     x[:, ::block] = 127
@@ -57,15 +58,17 @@ def test_integer_products(bits, inputs, outputs, block):
     x[5] = 0
 
     def product(x):
-        weights = native.pack_weights(codes, scales, bits)
-        return run("IntegerProduct", [x, *weights, bias], 1, columns=outputs, block=block, bits=bits)[0]
+        arena, sizes = native.Arena(), {"columns": outputs, "block": block, "bits": bits}
+        weights = [codes * scales.repeat(block, 0)] if bits == 32 else [codes, scales]
+        *_, offset = (arena.reserve(inputs, **sizes, read=lambda: weights) for _ in range(2))
+        return run("Product", [x, arena.build(), bias], 1, offset=offset, **sizes)[0]
 
     whole = product(x)
     close(whole, x.astype(float) @ (codes * scales.repeat(block, 0)) + bias, 2e-5)
     for rows in range(1, 8):
         assert np.array_equal(product(x[-rows:]), whole[-rows:])
     x[1, 3], x[2, 0] = np.nan, np.inf
-    assert np.isnan(product(x)[1:3]).all() and np.array_equal(product(x)[3:], whole[3:])
+    assert not np.isfinite(product(x)[1:3]).any() and np.array_equal(product(x)[3:], whole[3:])
 
 
 @pytest.mark.parametrize("taps, length, channels", [(2, 1, 1), (3, 1, 48), (5, 2, 37), (3, 40, 100)])

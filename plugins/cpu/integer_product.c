@@ -6,7 +6,7 @@
 #include "avx512.h"
 #include "kernels.h"
 
-enum { TILE_ROWS = 6, ROUNDED_PER_TASK = 16, PREFETCH_BYTES = 2048 };
+enum { TILE_ROWS = 6, ROUNDED_PER_TASK = 16 };
 
 typedef struct {
   float scale;
@@ -17,7 +17,6 @@ typedef struct {
   const Product* p;
   int8_t* rounded;  // [rows, inputs]
   Block* blocks;    // [rows, inputs / block]
-  int64_t panels, panels_per_task;
 } Job;
 
 KERNEL void round_rows(void* data, size_t task) {
@@ -53,10 +52,11 @@ INLINE __m512i add_products(__m512i sum, __m512i weights, __m512i inputs) {
 INLINE void tile(const Job* job, int64_t panel, int64_t row, const int rows, const int bits) {
   const Product* p = job->p;
   const int64_t inputs = p->inputs, block = p->block, per_row = inputs / block;
-  const uint8_t* codes = p->codes + panel * inputs * PANEL * bits / 8;
+  const uint8_t* codes = p->weights + panel * inputs * PANEL * bits / 8;
   const float* scales = p->scales + panel * per_row * PANEL;
   const int8_t* x = job->rounded + row * inputs;
   const Block* blocks = job->blocks + row * per_row;
+  const int fetch = fetch_for(row, p->rows);
   const __m512i nibble = _mm512_set1_epi8(15);
   _Alignas(64) float totals[TILE_ROWS][PANEL];
   UNROLLED for (int r = 0; r < rows; ++r)
@@ -66,10 +66,9 @@ INLINE void tile(const Job* job, int64_t panel, int64_t row, const int rows, con
     __m512i sums[TILE_ROWS][4];
     UNROLLED for (int r = 0; r < rows; ++r)
       UNROLLED for (int v = 0; v < 4; ++v) sums[r][v] = _mm512_set1_epi32(blocks[r * per_row + b].offset);
-    UNROLLED for (int v = 0; v < 4; ++v) _mm_prefetch((const char*)(scales + 2 * PANEL + 16 * v), _MM_HINT_T0);
+    fetch_ahead((const char*)scales - 7168, fetch);
     for (const int8_t* end = x + block; x < end; codes += 4 * PANEL) {
-      if (row == 0)
-        UNROLLED for (int v = 0; v < 4; ++v) _mm_prefetch((const char*)codes + PREFETCH_BYTES + 64 * v, _MM_HINT_T0);
+      fetch_ahead(codes, fetch);
       UNROLLED for (int half = 0; half < 8 / bits; ++half, x += 4) {
         __m512i weights[4];
         UNROLLED for (int v = 0; v < 4; ++v) {
@@ -105,8 +104,7 @@ INLINE void tile(const Job* job, int64_t panel, int64_t row, const int rows, con
 
 KERNEL void multiply_panels(void* data, size_t task) {
   const Job* job = data;
-  const int64_t first = task * job->panels_per_task;
-  for (int64_t panel = first; panel < LEAST(first + job->panels_per_task, job->panels); ++panel)
+  for (int64_t panel = first_panel(job->p, task); panel < first_panel(job->p, task + 1); ++panel)
     for (int64_t row = 0; row < job->p->rows; row += TILE_ROWS) switch (LEAST(job->p->rows - row, TILE_ROWS)) {
 #define ROWS(n)                                                                     \
   case n:                                                                           \
@@ -116,14 +114,13 @@ KERNEL void multiply_panels(void* data, size_t task) {
       }
 }
 
-int multiply(void* pool, const Product* p) {
+int multiply_integers(void* pool, const Product* p) {
   const size_t blocks = p->rows * (p->inputs / p->block);
   Block* memory = malloc(blocks * (sizeof(Block) + p->block) + 1);
   if (!memory) return 0;
-  Job job = {p, (int8_t*)(memory + blocks), memory, (p->outputs + PANEL - 1) / PANEL, 1};
-  job.panels_per_task += job.panels / 128;
+  Job job = {p, (int8_t*)(memory + blocks), memory};
   run_tasks(pool, round_rows, (p->rows + ROUNDED_PER_TASK - 1) / ROUNDED_PER_TASK, &job);
-  run_tasks(pool, multiply_panels, (job.panels + job.panels_per_task - 1) / job.panels_per_task, &job);
+  run_tasks(pool, multiply_panels, p->tasks, &job);
   free(memory);
   return 1;
 }

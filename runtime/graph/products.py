@@ -1,0 +1,54 @@
+"""Finding the products with a constant weight, which several rewrites replace."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from mdha.runtime.graph.editing import attributes_of, inputs_of, made_by, nodes_of, only_consumer
+
+_BITS = {ir.DataType.FLOAT: 32, ir.DataType.INT8: 8, ir.DataType.INT4: 4}
+
+
+@dataclass
+class Product:
+    product: ir.Node
+    last: ir.Node
+    """The MatMul, or the Add of its bias."""
+    weights: list[ir.Value]
+    """The matrix, or its codes and scales."""
+    bias: ir.Value | None
+    transposed: bool
+    """Whether they are stored [outputs, inputs]."""
+    inputs: int
+    outputs: int
+    bits: int
+    block: int | None
+
+    @property
+    def x(self) -> ir.Value | None:
+        return self.product.inputs[0]
+
+
+def products_of(model: ir.Model) -> Iterator[Product]:
+    for node in nodes_of(model, "MatMul"):
+        transpose = made_by(node.inputs[1], "Transpose")
+        weights = inputs_of(transpose)[:1] if transpose else inputs_of(node)[1:]
+        settings, transposed = {}, transpose is not None
+        if dequantise := made_by(weights[0], "DequantizeLinear"):
+            weights, settings = inputs_of(dequantise), attributes_of(dequantise)
+            if len(weights) != 2 or settings.get("axis") != int(transposed == bool(settings.get("block_size"))):
+                continue
+        if not all(x.is_initializer() for x in weights) or weights[0].dtype not in _BITS or len(weights[0].shape) != 2:
+            continue
+        if not weights[0].const_value.size or (transpose and list(attributes_of(transpose).get("perm", ())) != [1, 0]):
+            continue
+        inputs, outputs = weights[0].shape[::-1] if transposed else weights[0].shape
+        last, bias = node, None
+        if (add := only_consumer(node.outputs[0], "Add")) is not None:
+            other = inputs_of(add)[1]
+            if other.is_initializer() and other.shape == [outputs]:
+                last, bias = add, other
+        bits = _BITS[weights[0].dtype]
+        if (bits == 32) == (dequantise is None) and weights[-1].dtype == ir.DataType.FLOAT:
+            yield Product(node, last, weights, bias, transposed, inputs, outputs, bits, settings.get("block_size"))
