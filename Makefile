@@ -27,7 +27,7 @@ test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q -m slow
 
 test-gpu: $(VENV)/.dev
-	$(BIN)/python -c "from mdha.runtime.backends.gpu import describe_gpu; print(describe_gpu(0))"
+	@$(BIN)/mdha doctor --json | grep -q '"arch"' || { echo "error: no NVIDIA GPU was found; see mdha doctor" >&2; exit 1; }
 	$(INSTALL) -e ".[tensorrt]" "onnxruntime-gpu[cuda,cudnn]"
 	$(BIN)/pytest -q -m gpu
 	$(BIN)/python -m benchmarks.speed --gpu

@@ -1,10 +1,14 @@
 """Export, verify, build and serve models with Multi-DConv-Head Attention."""
 
 import os
+import pkgutil
 
 from mdha.errors import BackendError, BundleError, InputError, MdhaError, ParityError
 
 __version__ = "0.1.0"
+
+# In a checkout's root this folder hides the installed package, which is where the sub-packages are.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 # onnxruntime and the hub client read these when they are imported. Both report usage unless told not to.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -114,7 +114,9 @@ class Comparison:
             for order, (name, errors, steps, bound) in enumerate(candidates)
             if (bad := ~(errors <= bound)).any()
         ]
-        step, _, name, worst = min(found)
+        # K/V are read after the last step, so they blame the step that wrote a row for later damage to it.
+        staged = [item for item in found if not is_kv_state(item[2]) and item[2] != "logits"]
+        step, _, name, worst = min(staged if staged and "embedding_sum" in actual.traces else found)
         return Departure(self._name, case.name, step, _layer(name), _stage(name), name, worst)
 
 

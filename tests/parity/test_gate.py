@@ -17,7 +17,7 @@ from mdha.export.polygraphy_cases import write_polygraphy_cases
 from mdha.runtime.bundle import open_bundle
 from mdha.runtime.graph import cpu
 from mdha.runtime.parity.cases import load_cases
-from tests.parity.faults import GRAPH_FAULTS, STATE_FAULTS, before, change
+from tests.parity.faults import GRAPH_FAULTS, STATE_FAULTS, before
 from tests.support import models
 from tests.support.bundles import edited, mdha
 
@@ -73,7 +73,7 @@ def test_a_fault_in_a_lowering_is_located_too(subject, monkeypatch):
     path, lower = subject("fp32").path, cpu.fuse_convolutions
 
     def faulty(model, use_native):
-        change(before(model, "layers.2.feed_forward", "Add"), 1, np.zeros_like)
+        before(model, "layers.2.feed_forward", "Relu").op_type = "Gelu"
         return lower(model, use_native)
 
     monkeypatch.setattr(cpu, "fuse_convolutions", faulty)
