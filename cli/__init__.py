@@ -1,5 +1,6 @@
 """The `mdha` command. Commands import what they need when they run, so that `--help` is quick."""
 
+import io
 import os
 import sys
 
@@ -7,6 +8,8 @@ from mdha.errors import MdhaError, ParityError
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks a character must not end the output.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from mdha.cli import making, running, telling  # noqa: F401  (importing registers their commands)

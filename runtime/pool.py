@@ -62,6 +62,7 @@ class Pool:
         self._capacity = 0
         self._staging: dict[Bank, tuple[Bank, Bank]] = {}
         self._bindings: dict[tuple[int, int], Bindings] = {}
+        self._swapped: dict[tuple[int, int], Bindings] = {}
         self._closed = False
 
     @property
@@ -81,7 +82,7 @@ class Pool:
                 self._grow(min(self.max_slots, max(1, 2 * self._capacity)))
             slot = Slot(len(self._slots), source_length=len(source or ()))
             for bank in self._banks:
-                bank.zero(slot.index)  # A masked NaN from the last user would still poison attention.
+                self._clear(bank, slot.index)
                 if bank.update == "constant":
                     data = np.stack([encoded[spec.name][0] for spec in bank.specs]).astype(bank.dtype)
                     self.backend.memory.upload(self._used(bank, slot), data)
@@ -170,6 +171,10 @@ class Pool:
         length = slot.source_length if bank.update == "constant" else slot.length
         return bank.tokens(slot.index if index is None else index, 0, length)
 
+    def _clear(self, bank: Bank, index: int) -> None:
+        if bank.update != "append" or self.backend.reads_whole_window:
+            bank.zero(index)
+
     def _reap(self) -> None:
         if self._closed:
             raise InputError("the model is closed; load it again")
@@ -180,9 +185,10 @@ class Pool:
             self._released.remove(gap)
             for bank in self._banks:
                 if gap is not last:
-                    bank.zero(gap.index)
+                    self._clear(bank, gap.index)
                     self.backend.memory.copy(self._used(bank, last, gap.index), self._used(bank, last))
-                bank.zero(last.index)
+                if last.index:  # It gives the pages back. The first slot keeps its own for the next request.
+                    bank.zero(last.index)
             if gap is not last:
                 self._slots[gap.index], last.index = last, gap.index
 
@@ -210,6 +216,7 @@ class Pool:
     def _drop_bindings(self) -> None:
         self.backend.forget()
         self._bindings.clear()
+        self._swapped.clear()
         self._free_banks([bank for pair in self._staging.values() for bank in pair])
 
     @staticmethod
@@ -245,11 +252,16 @@ class Pool:
         outputs = self.backend.run("model", self._arrays(rows, first, batch, chunk), self._bound(first, batch))
 
         # Only rows that were fed take the new convolution state, so a failed call changes nothing.
-        together = rows[-1].slot.index - rows[0].slot.index + 1 == len(rows)
-        runs = [(rows[0].slot.index, len(rows))] if together else [(row.slot.index, 1) for row in rows]
-        for bank, (_, after) in self._staging.items():
-            for index, count in runs:
-                memory.copy(bank.slots(index, count), after.slots(index - first, count))
+        if len(rows) == self._capacity:  # That is all of it, so the two buffers can just change places.
+            for bank, (_, after) in self._staging.items():
+                bank.buffer, after.buffer = after.buffer, bank.buffer
+            self._bindings, self._swapped = self._swapped, self._bindings
+        else:
+            together = rows[-1].slot.index - rows[0].slot.index + 1 == len(rows)
+            runs = [(rows[0].slot.index, len(rows))] if together else [(row.slot.index, 1) for row in rows]
+            for bank, (_, after) in self._staging.items():
+                for index, count in runs:
+                    memory.copy(bank.slots(index, count), after.slots(index - first, count))
         for row in rows:
             row.slot.length += len(row.tokens)
             row.outputs = {name: array[row.slot.index - first] for name, array in outputs.items()}

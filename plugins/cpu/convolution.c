@@ -1,6 +1,4 @@
 // Causal depthwise convolution over token-major rows, every one of which is real.
-#include <string.h>
-
 #include "avx512.h"
 #include "kernels.h"
 
@@ -13,28 +11,28 @@ static inline const float* history(const Convolution* c, int64_t sequence, int64
                    : c->x + (sequence * c->length + at - kept) * c->channels;
 }
 
+// A task is some rows of one half of the channels. One token's taps and state come cold from memory,
+// which two threads fetch sooner than one.
 KERNEL void convolve_rows(void* data, size_t task) {
   const Convolution* c = data;
-  const int64_t first = task * ROWS_PER_TASK, channels = c->channels;
+  const int64_t first = task / 2 * ROWS_PER_TASK, channels = c->channels, half = channels / 32 * 16;
+  const int64_t start = task % 2 ? half : 0, stop = task % 2 ? channels : half, kept = c->taps - 1;
   for (int64_t row = first; row < LEAST(first + ROWS_PER_TASK, c->batch * c->length); ++row) {
     const int64_t sequence = row / c->length, t = row % c->length;
-    float* y = c->y + row * channels;
-    for (int64_t tap = 0; tap < c->taps; ++tap) {
-      const float *x = history(c, sequence, t + tap), *weight = c->weight + tap * channels;
-      const float* so_far = tap ? y : c->bias;
-      for (int64_t i = 0; i < channels; i += 16) {
-        const __mmask16 live = first_lanes(channels - i);
-        const __m512 sum = so_far ? _mm512_maskz_loadu_ps(live, so_far + i) : _mm512_setzero_ps();
-        _mm512_mask_storeu_ps(
-            y + i, live, _mm512_fmadd_ps(_mm512_maskz_loadu_ps(live, x + i), _mm512_maskz_loadu_ps(live, weight + i), sum));
+    float* next_state = t == c->length - 1 ? c->next_state + sequence * kept * channels : NULL;
+    for (int64_t i = start; i < stop; i += 16) {
+      const __mmask16 live = first_lanes(stop - i);
+      __m512 sum = c->bias ? _mm512_maskz_loadu_ps(live, c->bias + i) : _mm512_setzero_ps();
+      for (int64_t tap = 0; tap < c->taps; ++tap) {
+        const __m512 x = _mm512_maskz_loadu_ps(live, history(c, sequence, t + tap) + i);
+        sum = _mm512_fmadd_ps(x, _mm512_maskz_loadu_ps(live, c->weight + tap * channels + i), sum);
+        if (next_state && tap) _mm512_mask_storeu_ps(next_state + (tap - 1) * channels + i, live, x);
       }
+      _mm512_mask_storeu_ps(c->y + row * channels + i, live, sum);
     }
-    for (int64_t kept = 0; t == c->length - 1 && kept < c->taps - 1; ++kept)
-      memcpy(c->next_state + (sequence * (c->taps - 1) + kept) * channels, history(c, sequence, c->length + kept),
-             channels * sizeof(float));
   }
 }
 
 void convolve(void* pool, const Convolution* c) {
-  run_tasks(pool, convolve_rows, (c->batch * c->length + ROWS_PER_TASK - 1) / ROWS_PER_TASK, (void*)c);
+  run_tasks(pool, convolve_rows, (c->batch * c->length + ROWS_PER_TASK - 1) / ROWS_PER_TASK * 2, (void*)c);
 }

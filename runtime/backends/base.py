@@ -41,6 +41,8 @@ class Backend(ABC):
     """Whether one call can take several rows that have more than one new token."""
     simulated = False
     """Whether fp16, bf16 or fp8 arithmetic is emulated in fp32."""
+    reads_whole_window = True
+    """Whether attention reads K/V past a row's length, where a masked NaN would still spoil the result."""
     quantises_activations = False
     reason = ""
     """Why it is the one in use."""

@@ -13,7 +13,7 @@ from mdha.plugins import native
 from mdha.runtime.backends.base import Arrays, Backend, Bindings
 from mdha.runtime.bundle import Bundle
 from mdha.runtime.graph.cpu import lower_for_cpu
-from mdha.runtime.graph.editing import read_graph, values_of
+from mdha.runtime.graph.editing import nodes_of, read_graph, values_of
 from mdha.runtime.graph.emulation import emulate_narrow_floats
 from mdha.runtime.graph.native import WEIGHTS
 from mdha.runtime.memory import HostMemory
@@ -95,12 +95,14 @@ class OnnxBackend(Backend):
 
 class CpuBackend(OnnxBackend):
     name = "cpu"
+    reads_whole_window = False
 
     def _lower(self, model: ir.Model) -> Arrays:
         arena = None if native.why_unavailable() else native.Arena()
         self.rewrites = lower_for_cpu(model, arena)
         self.simulated = self.simulated or "emulated roundings" in self.rewrites
         self.quantises_activations = self.quantises_activations or "integer products" in self.rewrites
+        self.reads_whole_window = self.reads_whole_window or bool(list(nodes_of(model, "TensorScatter")))
         return {WEIGHTS: arena.build()} if arena and "packed products" in self.rewrites else {}
 
     def _session(self, graph: str, model: ir.Model, options: Any) -> Any:

@@ -31,6 +31,8 @@ class Comparison:
         self._typical = {
             name: float(np.median(np.concatenate([found[name][:, -1] for found in traces]))) for name in traces[0]
         }
+        sketches = [case.expected["source"].arrays["sketch"] for case in cases if case.rows]
+        self._logits = float(np.median(np.concatenate(sketches)[:, -1])) if sketches else 0.0
         lowering = limits.activations if backend.quantises_activations else limits.lowering
         self._bounds = {"source": (limits.error, limits.state), "canonical": (lowering, lowering)}
 
@@ -47,7 +49,7 @@ class Comparison:
         report.by_layer[self._name] = [layers[layer] for layer in sorted(layers)]
         case, actual = max(self._runs, key=lambda run: len(run[0].rows[0].chunks) if run[0].rows else 0)
         if case.rows:
-            errors, steps = _output_errors(case.expected["source"], actual), _logit_steps(case)
+            errors, steps = _output_errors(case.expected["source"], actual, self._logits), _logit_steps(case)
             report.by_step[self._name] = [float(errors[steps == step].max()) for step in np.unique(steps)]
 
     def _trace_errors(self, expected: Results, actual: Results) -> Iterator[tuple[str, np.ndarray]]:
@@ -61,7 +63,7 @@ class Comparison:
             for case, actual in self._runs:
                 if (expected := case.expected.get(origin)) is None:
                     continue
-                found = {"logits" if case.rows else "outputs": (_output_errors(expected, actual), error)}
+                found = {"logits" if case.rows else "outputs": (_output_errors(expected, actual, self._logits), error)}
                 traces = dict(self._trace_errors(expected, actual))
                 for metric, chosen in (("conv state", is_conv_state), ("K/V", is_kv_state)):
                     if errors := [errors for name, errors in traces.items() if chosen(name)]:
@@ -106,7 +108,7 @@ class Comparison:
             (name, errors, trace_steps(case, name, len(errors)), state)
             for name, errors in self._trace_errors(expected, actual)
         ]
-        errors = _output_errors(expected, actual)
+        errors = _output_errors(expected, actual, self._logits)
         steps = _logit_steps(case) if case.rows else np.zeros(len(errors), int)
         candidates.append(("logits" if case.rows else "outputs", errors, steps, error))
         found = [
@@ -145,13 +147,13 @@ def _sketch_errors(expected: np.ndarray, actual: np.ndarray, typical: float) -> 
     return np.asarray(distance / np.maximum(expected[:, -1], max(typical, 1e-12)))
 
 
-def _output_errors(expected: Results, actual: Results) -> np.ndarray:
+def _output_errors(expected: Results, actual: Results, typical: float) -> np.ndarray:
     """Per position for logits, and per tensor for a stateless model's outputs."""
     theirs, ours = expected.arrays, actual.arrays
     if "sketch" in theirs:
         # Log-probabilities against the logits' spread, as a shared shift in logits means nothing.
         shift = np.abs(theirs["logprobs"] - ours["logprobs"]).max(1) / np.maximum(theirs["spread"], 1.0)
-        return np.asarray(np.maximum(shift, _sketch_errors(theirs["sketch"], ours["sketch"], 0)))
+        return np.asarray(np.maximum(shift, _sketch_errors(theirs["sketch"], ours["sketch"], typical)))
     errors = []
     for name in (name for name in theirs if name.startswith("output:")):
         shape = name.replace("output:", "shape:", 1)

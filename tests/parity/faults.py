@@ -186,7 +186,14 @@ def logits_of_the_first_position(model):
 
 @fault(0, "convolution", STATE_FAULTS)
 def convolution_state_never_kept(monkeypatch):
-    monkeypatch.setattr(HostMemory, "copy", lambda self, target, source: None)
+    call = Pool._call
+
+    def faulty(self, rows):
+        call(self, rows)
+        for bank in self._staging:
+            bank.zero(rows[0].slot.index)
+
+    monkeypatch.setattr(Pool, "_call", faulty)
 
 
 @fault(0, "convolution", STATE_FAULTS)

@@ -68,7 +68,7 @@ def test_decode_steps_replay_graphs_and_state_stays_on_the_device(tiny, engine, 
     with load(engine, "tensorrt", device=1) as model, model.sequence() as sequence:
         launches, downloaded, tokens = fake_gpu.cuda.launches, fake_gpu.cuda.downloaded, ids(20)
         close([sequence.feed([token]) for token in tokens], full_pass(tiny.model, tokens))
-        assert fake_gpu.cuda.launches - launches == 17
+        assert fake_gpu.cuda.launches - launches == 14  # Each of the two state buffers has a graph, from its third step.
         with model.sequence():  # The state moves, so the graph's addresses are stale.
             close(sequence.feed([1]), full_pass(tiny.model, [*tokens, 1])[-1])
         assert fake_gpu.cuda.downloaded == downloaded and fake_gpu.cuda.started == {1}
@@ -112,7 +112,7 @@ def test_each_corner_of_each_profile_runs_and_one_past_it_is_refused(tiny, engin
 @pytest.mark.parametrize("call", ["cudaMemcpyAsync", "cudaGraphLaunch"])
 def test_a_failed_cuda_call_is_an_error_and_the_sequence_survives(tiny, engine, fake_gpu, call):
     with load(engine, "tensorrt") as model, model.sequence() as sequence:
-        for token in ids(2 if call == "cudaMemcpyAsync" else 5):
+        for token in ids(2 if call == "cudaMemcpyAsync" else 7):
             sequence.feed([token])
         fake_gpu.cuda.fail = call
         with pytest.raises(BackendError, match=f"{call} failed with cudaErrorUnknown"):
