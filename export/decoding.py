@@ -113,7 +113,13 @@ class DecodingSubject(Subject):
 
     def calibration(self) -> list[Case]:
         corpus, length = Corpus(self._targets, "calibration"), min(self._length, 512)
-        return self._plain_cases([corpus.take(length) for _ in range(min(64, 4096 // length))])
+        text = self._plain_cases([corpus.take(length) for _ in range(min(64, 4096 // length))])
+        # First tokens and special ones have activations of their own, which running text hardly shows.
+        added = self._model.tokenizer.get_added_tokens_decoder() if self._model.tokenizer else {}
+        special = [token for token in sorted(added) if token < self._targets.size][:16]
+        firsts = special * 2 + np.random.default_rng(0).integers(self._targets.size, size=24).tolist()
+        starts = self._plain_cases([[first, *corpus.take(min(length, 8) - 1)] for first in firsts])
+        return [*text, Case("starts", [case.rows[0] for case in starts])]
 
     def _plain_cases(self, sequences: list[list[int]]) -> list[Case]:
         cases = []

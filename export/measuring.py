@@ -80,11 +80,15 @@ class _Watched(CanonicalBackend):
         if not case.rows:
             results = self.run("model", case.inputs)
             return [results[spec.name] for spec in self.manifest.graphs["model"].outputs]
+        logits = []
         with closing(Pool(self)) as pool:
-            (row,) = case.rows
-            slot, tokens = pool.acquire(row.source), row.tokens[:-1]
-            chunks = [tokens[start : start + pool.max_chunk] for start in range(0, len(tokens), pool.max_chunk)]
-            return [pool.step([slot], [chunk], [len(chunk)])[0]["logits"] for chunk in chunks]
+            for row in case.rows:
+                slot, tokens = pool.acquire(row.source), row.tokens[:-1]
+                for start in range(0, len(tokens), pool.max_chunk):
+                    chunk = tokens[start : start + pool.max_chunk]
+                    logits.append(pool.step([slot], [chunk], [len(chunk)])[0]["logits"])
+                pool.release(slot)
+        return logits
 
 
 def activation_statistics(
