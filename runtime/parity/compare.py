@@ -151,9 +151,11 @@ def _output_errors(expected: Results, actual: Results, typical: float) -> np.nda
     """Per position for logits, and per tensor for a stateless model's outputs."""
     theirs, ours = expected.arrays, actual.arrays
     if "sketch" in theirs:
-        # Log-probabilities against the logits' spread, as a shared shift in logits means nothing.
-        shift = np.abs(theirs["logprobs"] - ours["logprobs"]).max(1) / np.maximum(theirs["spread"], 1.0)
-        return np.asarray(np.maximum(shift, _sketch_errors(theirs["sketch"], ours["sketch"], typical)))
+        # A shift that all logits share changes no probability. So it counts once, not once per token.
+        spread = np.maximum(theirs["spread"], 1.0)
+        shift = np.abs(theirs["mean"] - ours["mean"]) / (spread + np.abs(theirs["mean"]))
+        worst = np.maximum(shift, np.abs(theirs["logprobs"] - ours["logprobs"]).max(1) / spread)
+        return np.asarray(np.maximum(worst, _sketch_errors(theirs["sketch"], ours["sketch"], typical)))
     errors = []
     for name in (name for name in theirs if name.startswith("output:")):
         shape = name.replace("output:", "shape:", 1)

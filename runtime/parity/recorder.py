@@ -76,7 +76,9 @@ class Recorder:
         logprobs = self._distribution(row, before + int(np.searchsorted(plan.scored, start)), values[picked])
         following = np.array(plan.tokens)[start + picked + 1]
         self._arrays["next"][row].append(logprobs[np.arange(len(picked)), following])
-        self._arrays["sketch"][row].append(sketch(values[picked]))
+        means = values[picked].mean(1, np.float64)
+        self._arrays["mean"][row].append(means)
+        self._arrays["sketch"][row].append(sketch(values[picked] - means[:, None]))
 
     def output(self, name: str, values: np.ndarray, classes: bool) -> None:
         """A stateless model's result. NaN anywhere in it spoils the sample."""
