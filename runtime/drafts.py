@@ -1,10 +1,10 @@
 """Guessing a sequence's next tokens from where its last few came before."""
 
-_MATCH, _FIRST_LENGTH, _MAX_LENGTH, _MAX_REST = 3, 3, 10, 64
+_MATCH, _FIRST_LENGTH, _MAX_LENGTH, _MAX_REST = 3, 3, 10, 128
 
 
 class Drafter:
-    """Drafts grow while they are accepted. After each failure in a row it rests twice as long."""
+    """Drafts grow while they are accepted. After each failure in a row it rests four times as long."""
 
     def __init__(self) -> None:
         self._follows: dict[tuple[int, ...], int] = {}
@@ -22,4 +22,4 @@ class Drafter:
     def learn(self, drafted: int, accepted: int, length: int) -> None:
         self._length = min(2 * self._length, _MAX_LENGTH) if accepted == drafted else _FIRST_LENGTH
         self._failures = 0 if accepted else self._failures + 1
-        self._resume = length + (min(2**self._failures, _MAX_REST) if self._failures else 0)
+        self._resume = length + (min(4**self._failures, _MAX_REST) if self._failures else 0)
