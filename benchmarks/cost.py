@@ -65,7 +65,7 @@ def cost(name: str) -> Figures:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="without the large model, which needs 16 GB")
+    parser.add_argument("--quick", action="store_true", help="without the large model, which needs 17 GB")
     table = {name: cost(name) for name in list(_SIZES)[: 1 if parser.parse_args().quick else 2]}
     long = bundle(str(checkpoint("long", {"max_length": 4096})))
     rates = Rounds({"fp32": ours(long, contexts=[400, 4000])}, 3).medians()
