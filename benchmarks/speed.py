@@ -5,8 +5,11 @@ import importlib.util
 import os
 import statistics
 import time
+import timeit
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -32,8 +35,10 @@ from mdha.errors import BackendError
 from mdha.export import build
 from mdha.models import Decoder, load_model
 from mdha.models.sources import random_decoder
+from mdha.plugins.native import Arena
 from mdha.runtime import load
 from mdha.runtime.backends.gpu import describe_gpu
+from mdha.runtime.backends.onnx import session_options
 
 Contenders = dict[str, Callable[[], Figures]]
 # Bytes per weight with its scales, and per K/V value.
@@ -46,17 +51,15 @@ _BYTES = {
 }
 
 
+def seconds(call: Callable[[], object], times: int = 1) -> float:
+    return timeit.timeit(call, number=times) / times
+
+
 def bandwidth() -> Callable[[], Figures]:
     """The faster of two ways to read 512 MiB with all threads. numpy asks for huge pages, which are faster."""
     data, vector = torch.from_numpy(np.ones((2**15, 2**12), np.float32)), torch.ones(2**12)
 
-    def seconds(read: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        for _ in range(16):
-            read()
-        return (time.perf_counter() - start) / 16
-
-    return lambda: {"GB/s": data.nbytes / min(seconds(data.sum), seconds(lambda: data @ vector)) / 1e9}
+    return lambda: {"GB/s": data.nbytes / min(seconds(data.sum, 16), seconds(lambda: data @ vector, 16)) / 1e9}
 
 
 def step_bytes(model: Decoder, name: str, context: int) -> float:
@@ -80,7 +83,7 @@ def python_share() -> float:
         inside[0] += time.perf_counter() - start
 
     with mock.patch.object(model._backend, "_execute", timed):
-        for _ in range(5):
+        for _ in range(25):
             tokens = model.stream([1] * 96, 80)
             next(tokens)
             inside[0], start = 0.0, time.perf_counter()
@@ -90,23 +93,33 @@ def python_share() -> float:
 
 
 def convolution_cost(model: Decoder) -> float:
-    """In int8 at context 128. The two models take turns token by token, as the difference is small."""
+    """In int8 around context 128, against the same model without convolutions.
+
+    The machine's drift, and where the weights land in memory, each move a step by more than this. So the two
+    models take turns token by token, and both read the first one's matrices, which have the same shapes.
+    """
     if not (FOLDER / "plain").exists():
         random_decoder(model.config.model_copy(update={"conv": "none"})).save(FOLDER / "plain")
-    paths = bundle(BASE, "int8"), bundle(str(FOLDER / "plain"), "int8")
-    ratios = []
-    for _ in range(5):  # Loaded anew each time, since where the weights land in memory moves the time too.
-        pair, seconds = [load(path, "cpu", threads=THREADS).sequence() for path in paths], ([], [])
-        for sequence in pair:
-            sequence.feed([1] * 64)
-        for _ in range(8):
-            for sequence, times in zip(pair, seconds, strict=True):
-                time.sleep(0.1)
-                for _ in range(16):
-                    start = time.perf_counter()
-                    sequence.feed([1])
-                    times.append(time.perf_counter() - start)
-        ratios.append(statistics.median(seconds[0]) / statistics.median(seconds[1]))
+    arenas: list[np.ndarray] = []
+
+    def shared(arena: Arena, build: Callable[[Arena], np.ndarray] = Arena.build) -> np.ndarray:
+        arenas.append(build(arena))
+        return arenas[0]
+
+    def resting(*arguments: Any) -> Any:
+        options = session_options(*arguments)  # Threads that spin after a step would slow the other model's.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return options
+
+    paths, ratios = (bundle(BASE, "int8"), bundle(str(FOLDER / "plain"), "int8")), []
+    with mock.patch.object(Arena, "build", shared), mock.patch("mdha.runtime.backends.onnx.session_options", resting):
+        models = [load(path, "cpu", threads=THREADS) for path in paths]
+    for _ in range(15):
+        with models[0].sequence() as convolved, models[1].sequence() as plain:
+            feeds = [partial(sequence.feed, [1]) for sequence in (convolved, plain)]
+            convolved.feed([1] * 64)
+            plain.feed([1] * 64)
+            ratios += [seconds(feeds[0]) / seconds(feeds[1]) for _ in range(128)]
     return statistics.median(ratios) - 1
 
 

@@ -31,7 +31,8 @@ class _Recording(CanonicalBackend):
     def run(self, graph: str, arrays: Arrays, state: Bindings | None = None) -> dict[str, np.ndarray]:
         if graph != "model" or (self._bytes > _MOST_BYTES and len(self.calls) > 1):
             return super().run(graph, arrays, state)
-        inputs = dict(arrays) | {bound.name: _copy(bound) for bound in (state.inputs if state else ())}
+        inputs = {name: array.copy() for name, array in arrays.items()}
+        inputs |= {bound.name: _copy(bound) for bound in (state.inputs if state else ())}
         outputs = super().run(graph, arrays, state)
         results = outputs | {bound.name: _copy(bound) for bound in (state.outputs if state else ())}
         self.calls.append((inputs, results))

@@ -10,6 +10,8 @@ import numpy as np
 
 from mdha.errors import BackendError
 
+_CACHE_LINE = 64
+
 
 @dataclass(eq=False)
 class Buffer:
@@ -68,7 +70,8 @@ class HostMemory:
             if size >= self._MAPPED_FROM and sys.platform == "linux":
                 owner: Any = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
             else:
-                owner = np.zeros(size, np.uint8)
+                spare = np.zeros(size + _CACHE_LINE, np.uint8)
+                owner = spare[-spare.ctypes.data % _CACHE_LINE :][:size]
         except (MemoryError, OSError):
             raise BackendError(f"out of memory for {size >> 20} MiB of state; lower state_bytes") from None
         return Buffer(np.frombuffer(owner, np.uint8).ctypes.data, size, owner)

@@ -3,14 +3,15 @@
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from mdha.errors import InputError
-from mdha.runtime.backends.base import Backend, Bindings
+from mdha.runtime.backends.base import Arrays, Backend, Bindings
 from mdha.runtime.banks import Bank, empty_banks
 from mdha.runtime.memory import Buffer, View, dense
+from mdha.runtime.step_inputs import StepInputs
 
 Outputs = dict[str, np.ndarray]
 
@@ -33,19 +34,19 @@ class Snapshot:
     buffer: Buffer
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Row:
     slot: Slot
     tokens: Sequence[int]
     tail: int
-    outputs: Outputs = field(default_factory=dict)
+    outputs: Outputs
 
 
 class Pool:
     """Slots in use stay contiguous, so a batch is a plain view of the state and no step copies the cache."""
 
     def __init__(self, backend: Backend, state_bytes: int | None = None) -> None:
-        manifest, limits = backend.manifest, backend.manifest.limits
+        limits = backend.manifest.limits
         assert limits.max_length and limits.max_chunk
         self.backend, self.lock = backend, threading.RLock()
         self.max_length, self.max_chunk = limits.max_length, limits.max_chunk
@@ -55,8 +56,7 @@ class Pool:
         if self.max_slots < 1:
             self._free_banks(self._banks)
             raise InputError(f"state_bytes is {state_bytes}, but one sequence needs {self.slot_bytes}")
-        self._inputs = {spec.name for spec in manifest.graphs["model"].inputs}
-        self._range = np.arange(manifest.graphs["model"].axes["window"][1], dtype=np.int64)
+        self._inputs = StepInputs(backend)
         self._slots: list[Slot] = []
         self._released: deque[Slot] = deque()
         self._capacity = 0
@@ -106,13 +106,14 @@ class Pool:
 
         Returns each slot's outputs, with "logits" for its last `counts` tokens (by default one).
         """
-        rows = [_Row(*row) for row in zip(slots, tokens, counts or [1] * len(slots), strict=True)]
+        rows = []
         with self.lock:
             self._reap()
-            for row in rows:
+            for index, slot in enumerate(slots):
+                rows.append(row := _Row(slot, tokens[index], counts[index] if counts else 1, {}))
                 assert 0 < row.tail <= len(row.tokens) <= self.max_chunk
-                self.check_room(row.slot, len(row.tokens))
-            for group in self._groups(rows):
+                self.check_room(slot, len(row.tokens))
+            for group in self._groups(rows) if len(rows) != 1 else [rows]:
                 self._call(group)
         return [row.outputs for row in rows]
 
@@ -239,7 +240,7 @@ class Pool:
             yield group
 
     def _call(self, rows: list[_Row]) -> None:
-        first, chunk = rows[0].slot.index, max(len(row.tokens) for row in rows)
+        first, chunk = rows[0].slot.index, max([len(row.tokens) for row in rows])
         batch = rows[-1].slot.index - first + 1
         if chunk == 1:
             batch = min(self.backend.bucket(batch, 1), self._capacity, self.backend.manifest.limits.max_batch)
@@ -264,31 +265,17 @@ class Pool:
                     memory.copy(bank.slots(index, count), after.slots(index - first, count))
         for row in rows:
             row.slot.length += len(row.tokens)
-            row.outputs = {name: array[row.slot.index - first] for name, array in outputs.items()}
-            row.outputs["logits"] = row.outputs["logits"][: row.tail]
+            for name, array in outputs.items():
+                row.outputs[name] = array[row.slot.index - first, : row.tail if name == "logits" else None]
 
-    def _arrays(self, rows: list[_Row], first: int, batch: int, chunk: int) -> Outputs:
-        """An idle row writes K/V just past its length, where nothing reads before the next write."""
-        covered, tail = self._slots[first : first + batch], max(row.tail for row in rows)
-        lengths = [slot.length for slot in covered] + [0] * (batch - len(covered))
-        tokens, select, counts = [[0] * chunk] * batch, [[0] * tail] * batch, [0] * batch
+    def _arrays(self, rows: list[_Row], first: int, batch: int, chunk: int) -> Arrays:
+        lengths, sources, feeds, tail = [0] * batch, [1] * batch, [], 1
+        for slot in self._slots[first : first + batch]:
+            lengths[slot.index - first], sources[slot.index - first] = slot.length, slot.source_length
         for row in rows:
-            at, count = row.slot.index - first, len(row.tokens)
-            tokens[at], counts[at] = [*row.tokens, *[0] * (chunk - count)], count
-            select[at] = [*range(count - row.tail, count), *[0] * (tail - row.tail)]
-
-        def window(size: int, most: int) -> np.ndarray:
-            return self._range[: min(self.backend.bucket(size, 128), most) if chunk == 1 else size]
-
-        arrays = {"tokens": np.array(tokens), "positions": np.array(lengths), "select": np.array(select)}
-        arrays["window"] = window(max(lengths) + chunk, len(self._range))
-        if "counts" in self._inputs:
-            arrays["counts"] = np.array(counts)
-        if "source_counts" in self._inputs:
-            sources = [slot.source_length for slot in covered] + [1] * (batch - len(covered))
-            arrays["source_counts"] = np.array(sources, np.int64)
-            arrays["source_window"] = window(max(sources), self.max_length)
-        return arrays
+            feeds.append((row.slot.index - first, row.tokens, row.tail))
+            tail = max(tail, row.tail)
+        return self._inputs.fill(feeds, lengths, sources, chunk, tail)
 
     def _bound(self, first: int, batch: int) -> Bindings:
         if (first, batch) not in self._bindings:

@@ -61,7 +61,7 @@ class Sampler:
 
     def __call__(self, logits: np.ndarray) -> int:
         best = int(logits.argmax())  # argmax returns the first NaN, if there is one
-        if not math.isfinite(logits[best]):
+        if not math.isfinite(logits.item(best)):
             raise NonFiniteError("the model's logits are not finite; run `mdha verify`, or use a wider precision")
         settings = self._settings
         if settings.temperature == 0:

@@ -1,8 +1,9 @@
-// Only functions marked KERNEL or INLINE use AVX-512, so the library loads on any x86-64 processor.
+// Only functions with one of these three marks use AVX-512, so the library loads on any x86-64 processor.
 #pragma once
 #include <immintrin.h>
 
-#define KERNEL static __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")))
+#define SHARED_KERNEL __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")))
+#define KERNEL static SHARED_KERNEL
 #define INLINE KERNEL inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))

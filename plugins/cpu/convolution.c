@@ -11,13 +11,10 @@ static inline const float* history(const Convolution* c, int64_t sequence, int64
                    : c->x + (sequence * c->length + at - kept) * c->channels;
 }
 
-// A task is some rows of one half of the channels. One token's taps and state come cold from memory,
-// which two threads fetch sooner than one.
-KERNEL void convolve_rows(void* data, size_t task) {
-  const Convolution* c = data;
-  const int64_t first = task / 2 * ROWS_PER_TASK, channels = c->channels, half = channels / 32 * 16;
-  const int64_t start = task % 2 ? half : 0, stop = task % 2 ? channels : half, kept = c->taps - 1;
-  for (int64_t row = first; row < LEAST(first + ROWS_PER_TASK, c->batch * c->length); ++row) {
+// Channels `start` to `stop` of some rows. The last row comes first, so with all the rows y may be x.
+SHARED_KERNEL void convolve_part(const Convolution* c, int64_t first_row, int64_t stop_row, int64_t start, int64_t stop) {
+  const int64_t channels = c->channels, kept = c->taps - 1;
+  for (int64_t row = stop_row - 1; row >= first_row; --row) {
     const int64_t sequence = row / c->length, t = row % c->length;
     float* next_state = t == c->length - 1 ? c->next_state + sequence * kept * channels : NULL;
     for (int64_t i = start; i < stop; i += 16) {
@@ -33,6 +30,12 @@ KERNEL void convolve_rows(void* data, size_t task) {
   }
 }
 
+static void convolve_rows(void* data, size_t task) {
+  const Convolution* c = data;
+  const int64_t first = task * ROWS_PER_TASK;
+  convolve_part(c, first, LEAST(first + ROWS_PER_TASK, c->batch * c->length), 0, c->channels);
+}
+
 void convolve(void* pool, const Convolution* c) {
-  run_tasks(pool, convolve_rows, (c->batch * c->length + ROWS_PER_TASK - 1) / ROWS_PER_TASK * 2, (void*)c);
+  run_tasks(pool, convolve_rows, (c->batch * c->length + ROWS_PER_TASK - 1) / ROWS_PER_TASK, (void*)c);
 }

@@ -42,6 +42,7 @@ KERNEL void multiply_panels(void* data, size_t task) {
     break;
           ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6)
         }
+  finish_task(p, task);
 }
 
 void multiply_floats(void* pool, const Product* p) { run_tasks(pool, multiply_panels, p->tasks, (void*)p); }

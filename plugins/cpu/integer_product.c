@@ -112,6 +112,7 @@ KERNEL void multiply_panels(void* data, size_t task) {
     break;
         ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6)
       }
+  finish_task(job->p, task);
 }
 
 int multiply_integers(void* pool, const Product* p) {

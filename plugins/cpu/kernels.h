@@ -10,6 +10,13 @@ void run_tasks(void* pool, Task task, size_t count, void* data);
 enum { PANEL = 64, MAX_HEAD_SIZE = 256 };
 
 typedef struct {
+  const float *x, *state;   // [batch, length, channels] and [batch, taps - 1, channels]
+  const float *weight, *bias;  // [taps, channels], and [channels] or NULL
+  float *y, *next_state;
+  int64_t batch, length, channels, taps;
+} Convolution;
+
+typedef struct {
   const float* x;  // [rows, inputs]
   // With 32 bits, floats [panels, inputs, PANEL]. With 8, offset binary [panels, inputs / 4, PANEL, 4].
   // With 4, [panels, inputs / 8, PANEL, 4], where each high nibble is for the input four after its low one.
@@ -18,16 +25,11 @@ typedef struct {
   const float* bias;    // [outputs] or NULL
   float* y;             // [rows, outputs]
   int64_t rows, inputs, outputs, block, bits, panels, tasks;
+  int64_t squared_relu;            // whether it follows the product
+  const Convolution* convolution;  // then this, from y to y, or NULL
 } Product;
 
 static inline int64_t first_panel(const Product* p, int64_t task) { return task * p->panels / p->tasks; }
-
-typedef struct {
-  const float *x, *state;   // [batch, length, channels] and [batch, taps - 1, channels]
-  const float *weight, *bias;  // [taps, channels], and [channels] or NULL
-  float *y, *next_state;
-  int64_t batch, length, channels, taps;
-} Convolution;
 
 typedef struct {
   const float* qkv;          // [batch, length, (heads + 2 * kv_heads) * size]
@@ -42,5 +44,7 @@ typedef struct {
 
 void multiply_floats(void* pool, const Product* p);
 int multiply_integers(void* pool, const Product* p);  // 0 if it could not get memory
+void finish_task(const Product* p, int64_t task);
 void convolve(void* pool, const Convolution* c);
+void convolve_part(const Convolution* c, int64_t first_row, int64_t stop_row, int64_t start, int64_t stop);
 void attend(void* pool, const Attention* a);

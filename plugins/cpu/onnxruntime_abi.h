@@ -1,12 +1,12 @@
 // The little of onnxruntime's C interface that a custom operator needs, since its wheels ship no header.
 //
 // The interface is a table of functions that is only ever appended to. The numbers are places in that
-// table, and `Operator` has the layout of OrtCustomOp, both as of interface version 17.
+// table, and `Operator` has the layout of OrtCustomOp as of interface version 17.
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
 
-enum { ABI_VERSION = 17, INVALID_ARGUMENT = 2, FLOAT = 1, UINT8 = 2, INT64 = 7 };
+enum { TABLE_VERSION = 24, OPERATOR_VERSION = 17, INVALID_ARGUMENT = 2, FLOAT = 1, UINT8 = 2, INT64 = 7 };
 
 typedef void* Status;  // NULL for success
 typedef void (*const* Table)(void);
@@ -22,16 +22,13 @@ static Table ort;
 #define CustomOpDomain_Add ORT(27, void*, const void*)
 #define AddCustomOpDomain ORT(28, void*, void*)
 #define GetTensorMutableData ORT(51, void*, void**)
-#define GetDimensionsCount ORT(61, const void*, size_t*)
-#define GetDimensions ORT(62, const void*, int64_t*, size_t)
-#define GetTensorTypeAndShape ORT(65, const void*, void**)
 #define KernelInfoGetAttribute_float ORT(85, const void*, const char*, float*)
 #define KernelInfoGetAttribute_int64 ORT(86, const void*, const char*, int64_t*)
 #define KernelContext_GetInputCount ORT(88, const void*, size_t*)
 #define KernelContext_GetInput ORT(90, const void*, size_t, void**)
 #define KernelContext_GetOutput ORT(91, void*, size_t, const int64_t*, size_t, void**)
-#define ReleaseTensorTypeAndShapeInfo ((void (*)(void*))ort[99])
 #define KernelContext_ParallelFor ORT(274, const void*, void (*)(void*, size_t), size_t, size_t, void*)
+#define GetTensorElementTypeAndShapeDataReference ORT(414, const void*, int*, const int64_t**, size_t*)
 
 typedef struct Operator Operator;
 struct Operator {

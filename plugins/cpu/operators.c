@@ -9,7 +9,7 @@
 #define TRY(call) do { Status failed = (call); if (failed) return failed; } while (0)
 #define REQUIRE(fact) do { if (!(fact)) return CreateStatus(INVALID_ARGUMENT, "expected " #fact); } while (0)
 
-enum { MAX_RANK = 8, MAX_INPUTS = 7, TASK_BYTES = 1 << 19 };
+enum { MAX_RANK = 8, MAX_INPUTS = 7, MAX_NUMBERS = 5, TASK_BYTES = 1 << 19 };
 
 typedef struct {
   void* data;  // NULL for an input that is left out
@@ -23,13 +23,13 @@ typedef struct {
   Status (*compute)(const float scale, const int64_t* numbers, const Tensor* in, void* context);
   int types[MAX_INPUTS];
   size_t required, inputs, outputs;
-  const char* attributes[4];
+  const char* attributes[MAX_NUMBERS];
 } Definition;
 
 typedef struct {
   const Definition* definition;
   float scale;
-  int64_t numbers[4];
+  int64_t numbers[MAX_NUMBERS];
 } Kernel;
 
 void run_tasks(void* pool, Task task, size_t count, void* data) {
@@ -38,18 +38,16 @@ void run_tasks(void* pool, Task task, size_t count, void* data) {
 }
 
 static Status read_input(void* context, size_t index, Tensor* tensor) {
-  void *value, *info;
+  void* value;
+  int type;
+  const int64_t* shape;
   TRY(KernelContext_GetInput(context, index, &value));
   if (!value) return NULL;
   TRY(GetTensorMutableData(value, &tensor->data));
-  TRY(GetTensorTypeAndShape(value, &info));
-  Status status = GetDimensionsCount(info, &tensor->rank);
-  if (!status) status = GetDimensions(info, tensor->shape, MAX_RANK);
-  ReleaseTensorTypeAndShapeInfo(info);
-  TRY(status);
+  TRY(GetTensorElementTypeAndShapeDataReference(value, &type, &shape, &tensor->rank));
   REQUIRE(tensor->rank >= 1 && tensor->rank <= MAX_RANK);
   tensor->size = 1;
-  for (size_t axis = 0; axis < tensor->rank; ++axis) tensor->size *= tensor->shape[axis];
+  for (size_t axis = 0; axis < tensor->rank; ++axis) tensor->size *= tensor->shape[axis] = shape[axis];
   return NULL;
 }
 
@@ -61,10 +59,20 @@ static Status make_output(void* context, size_t index, Tensor like, int64_t last
   return GetTensorMutableData(value, (void**)data);
 }
 
+// All but y. `in` is the state, the taps and the bias.
+static Status read_convolution(Tensor x, int64_t channels, const Tensor* in, void* context, Convolution* c) {
+  const Tensor state = in[0], weight = in[1], bias = in[2];
+  *c = (Convolution){x.data, state.data, weight.data, bias.data, .batch = x.shape[0], .length = x.shape[1],
+                     .channels = channels, .taps = weight.shape[0]};
+  REQUIRE(x.rank == 3 && c->length > 0 && weight.size == c->taps * channels && (!bias.data || bias.size == channels));
+  REQUIRE(state.rank == 3 && state.shape[2] == channels && state.size == c->batch * (c->taps - 1) * channels);
+  return make_output(context, 1, state, channels, &c->next_state);
+}
+
 static Status product(float scale, const int64_t* numbers, const Tensor* in, void* context) {
   const Tensor x = in[0], arena = in[1], bias = in[2];
   Product p = {x.data, .bias = bias.data, .inputs = x.shape[x.rank - 1], .outputs = numbers[0], .block = numbers[1],
-               .bits = numbers[2], .panels = (numbers[0] + PANEL - 1) / PANEL};
+               .bits = numbers[2], .squared_relu = numbers[4], .panels = (numbers[0] + PANEL - 1) / PANEL};
   REQUIRE(p.inputs > 0 && p.outputs > 0 && p.outputs < INT32_MAX && (!bias.data || bias.size == p.outputs));
   REQUIRE(p.bits == 32 || ((p.bits == 4 || p.bits == 8) && p.block > 0 && p.block % 16 == 0 && p.inputs % p.block == 0));
   const int64_t offset = numbers[3], count = p.panels * PANEL * p.inputs, bytes = count * p.bits / 8;
@@ -75,19 +83,20 @@ static Status product(float scale, const int64_t* numbers, const Tensor* in, voi
   p.tasks = p.rows > 8 ? p.panels : bytes / TASK_BYTES / 2 * 2 + 2;
   p.tasks = p.tasks < p.panels ? p.tasks : p.panels;
   TRY(make_output(context, 0, x, p.outputs, &p.y));
+  Convolution c;
+  if (in[3].rank) {
+    TRY(read_convolution(x, p.outputs, in + 3, context, &c));
+    c.x = c.y = p.y, p.convolution = &c;
+  }
   if (p.bits == 32) multiply_floats(context, &p);
   else if (!multiply_integers(context, &p)) return CreateStatus(INVALID_ARGUMENT, "out of memory");
   return NULL;
 }
 
 static Status convolution(float scale, const int64_t* numbers, const Tensor* in, void* context) {
-  const Tensor x = in[0], state = in[1], weight = in[2], bias = in[3];
-  Convolution c = {x.data, state.data, weight.data, bias.data, .batch = x.shape[0], .length = x.shape[1],
-                   .channels = x.shape[2], .taps = weight.shape[0]};
-  REQUIRE(x.rank == 3 && c.length > 0 && weight.size == c.taps * c.channels && (!bias.data || bias.size == c.channels));
-  REQUIRE(state.rank == 3 && state.shape[2] == c.channels && state.size == c.batch * (c.taps - 1) * c.channels);
-  TRY(make_output(context, 0, x, c.channels, &c.y));
-  TRY(make_output(context, 1, state, c.channels, &c.next_state));
+  Convolution c;
+  TRY(read_convolution(in[0], in[0].shape[2], in + 1, context, &c));
+  TRY(make_output(context, 0, in[0], c.channels, &c.y));
   convolve(context, &c);
   return NULL;
 }
@@ -110,8 +119,10 @@ static Status attention(float scale, const int64_t* numbers, const Tensor* in, v
   return NULL;
 }
 
+#define PRODUCT_NUMBERS {"columns", "block", "bits", "offset", "squared_relu"}
 static Definition definitions[] = {
-    {{0}, "Product", product, {FLOAT, UINT8, FLOAT}, 2, 3, 1, {"columns", "block", "bits", "offset"}},
+    {{0}, "Product", product, {FLOAT, UINT8, FLOAT}, 2, 3, 1, PRODUCT_NUMBERS},
+    {{0}, "ConvolvedProduct", product, {FLOAT, UINT8, FLOAT, FLOAT, FLOAT, FLOAT}, 2, 6, 2, PRODUCT_NUMBERS},
     {{0}, "Convolution", convolution, {FLOAT, FLOAT, FLOAT, FLOAT}, 3, 4, 2, {NULL}},
     {{0}, "InPlaceAttention", attention, {FLOAT, FLOAT, FLOAT, INT64, FLOAT, FLOAT, FLOAT}, 4, 7, 3, {"heads"}},
 };
@@ -130,7 +141,7 @@ static int last_opset(const Operator* op) { return INT32_MAX; }
 
 static Status create(const Operator* op, Table table, const void* info, void** result) {
   Kernel kernel = {of(op)};
-  for (int i = 0; i < 4 && of(op)->attributes[i]; ++i)
+  for (int i = 0; i < MAX_NUMBERS && of(op)->attributes[i]; ++i)
     TRY(KernelInfoGetAttribute_int64(info, of(op)->attributes[i], &kernel.numbers[i]));
   if (of(op)->compute == attention) TRY(KernelInfoGetAttribute_float(info, "scale", &kernel.scale));
   REQUIRE((*result = malloc(sizeof kernel)));
@@ -156,10 +167,10 @@ EXPORTED int processor_is_supported(void) {
 EXPORTED Status RegisterCustomOps(void* options, const TableSource* source) {
   static void* domain;
   if (!domain) {
-    ort = source->table(ABI_VERSION);
+    ort = source->table(TABLE_VERSION);
     TRY(CreateCustomOpDomain("mdha.cpu", &domain));
     for (size_t i = 0; i < sizeof definitions / sizeof *definitions; ++i) {
-      definitions[i].base = (Operator){ABI_VERSION, NULL, name, provider, input_type, input_count, output_type,
+      definitions[i].base = (Operator){OPERATOR_VERSION, NULL, name, provider, input_type, input_count, output_type,
                                        output_count, NULL, free, input_is_optional, zero, zero, {NULL}, create,
                                        compute, NULL, first_opset, last_opset};
       TRY(CustomOpDomain_Add(domain, &definitions[i]));

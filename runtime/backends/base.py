@@ -51,7 +51,7 @@ class Backend(ABC):
 
     @abstractmethod
     def run(self, graph: str, arrays: Arrays, state: Bindings | None = None) -> dict[str, np.ndarray]:
-        """Returns new arrays with the outputs that are not state."""
+        """Returns new arrays with the outputs that are not state. The caller may refill `arrays` afterwards."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -24,6 +24,7 @@ _HEAVY = {"Attention", "Conv", "FusedMatMul", "GatherND", "Gemm", "MatMul", "Mat
 class CudaBackend(OnnxBackend):
     name = "cuda"
     ragged = True
+    _binding_copies = True
 
     def __init__(self, bundle: Bundle, device: int, threads: int | None) -> None:
         self.identity = describe_gpu(device) | {"onnxruntime": ort.__version__}

@@ -25,12 +25,15 @@ class OnnxBackend(Backend):
     """`probes` names inner tensors to return as well, where a graph has them."""
 
     _device: tuple[str, int] = ("cpu", 0)
+    _binding_copies = False
+    """Whether an input is read when it is bound, and not when the graph runs."""
 
     def __init__(self, bundle: Bundle, threads: int | None = None, probes: Collection[str] = ()) -> None:
-        self.manifest, self.memory = bundle.manifest, HostMemory()
+        self.manifest, self.memory, self._probes = bundle.manifest, HostMemory(), probes
         self._sessions: dict[str, Any] = {}
         self._constants: dict[str, Arrays] = {}
         self._outputs: dict[str, list[str]] = {}
+        self._logits, self._logits_place = np.empty((0, 0, 0), np.float32), (0, (0, 0))
         for name, spec in bundle.manifest.graphs.items():
             model = read_graph(bundle.path / spec.file)
             self._constants[name] = self._lower(model)
@@ -61,29 +64,38 @@ class OnnxBackend(Backend):
             raise BackendError(f"onnxruntime could not run the graph: {brief(error)}") from None
 
     def _step(self, session: Any, names: list[str], arrays: Arrays, state: Bindings) -> dict[str, np.ndarray]:
+        """Binds only what has moved since the last step on this state."""
         if state.cache is None:
-            state.cache = session.io_binding()
-            for bind, tensors in (
-                (state.cache.bind_input, state.inputs),
-                (state.cache.bind_output, state.outputs),
-            ):
-                for name, address, shape, dtype in (x for x in tensors if x.name not in self._unread):
-                    bind(name, *self._device, int(ir.DataType.from_numpy(dtype)), shape, address)
-            for name, array in self._constants["model"].items():
-                state.cache.bind_cpu_input(name, array)
-        binding = state.cache
-        for name in arrays.keys() - self._unread:
-            binding.bind_cpu_input(name, arrays[name])
-        logits = np.empty((*arrays["select"].shape, self.manifest.vocab_size), np.float32)
-        binding.bind_output("logits", "cpu", 0, _FLOAT, logits.shape, logits.__array_interface__["data"][0])
+            state.cache = self._bind_state(session, state), {}
+        binding, bound = state.cache
+        for name, array in arrays.items():
+            if name not in self._unread and (self._binding_copies or bound.get(name) is not array):
+                binding.bind_cpu_input(name, array)
+                bound[name] = array
+        if (rows := arrays["select"].shape) != self._logits_place[1]:
+            self._logits = np.empty((*rows, self.manifest.vocab_size), np.float32)
+            self._logits_place = self._logits.ctypes.data, rows
+        if bound.get("logits") is not self._logits_place:
+            binding.bind_output("logits", "cpu", 0, _FLOAT, self._logits.shape, self._logits_place[0])
+            bound["logits"] = self._logits_place
         probes = names[1:]
         for name in probes:
             binding.bind_output(name)
         self._execute(session, binding)
-        if not probes:
-            return {"logits": logits}
-        found = binding.get_outputs()[-len(probes) :]
-        return {"logits": logits} | {name: x.numpy().copy() for name, x in zip(probes, found, strict=True)}
+        outputs = {"logits": self._logits.copy()}
+        if probes:
+            found = binding.get_outputs()[-len(probes) :]
+            outputs |= {name: x.numpy().copy() for name, x in zip(probes, found, strict=True)}
+        return outputs
+
+    def _bind_state(self, session: Any, state: Bindings) -> Any:
+        binding = session.io_binding()
+        for bind, tensors in ((binding.bind_input, state.inputs), (binding.bind_output, state.outputs)):
+            for name, address, shape, dtype in (x for x in tensors if x.name not in self._unread):
+                bind(name, *self._device, int(ir.DataType.from_numpy(dtype)), shape, address)
+        for name, array in self._constants["model"].items():
+            binding.bind_cpu_input(name, array)
+        return binding
 
     def _execute(self, session: Any, binding: Any) -> None:
         session.run_with_iobinding(binding)
@@ -99,7 +111,7 @@ class CpuBackend(OnnxBackend):
 
     def _lower(self, model: ir.Model) -> Arrays:
         arena = None if native.why_unavailable() else native.Arena()
-        self.rewrites = lower_for_cpu(model, arena)
+        self.rewrites = lower_for_cpu(model, arena, self._probes)
         self.simulated = self.simulated or "emulated roundings" in self.rewrites
         self.quantises_activations = self.quantises_activations or "integer products" in self.rewrites
         self.reads_whole_window = self.reads_whole_window or bool(list(nodes_of(model, "TensorScatter")))

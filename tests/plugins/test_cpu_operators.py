@@ -57,30 +57,38 @@ def test_products(bits, inputs, outputs, block):
     x *= np.abs(normal(41, inputs // block)).repeat(block, 1) / 127
     x[5] = 0
 
-    def product(x):
+    def product(x, squared_relu=0):
         arena, sizes = native.Arena(), {"columns": outputs, "block": block, "bits": bits}
         weights = [codes * scales.repeat(block, 0)] if bits == 32 else [codes, scales]
         *_, offset = (arena.reserve(inputs, **sizes, read=lambda: weights) for _ in range(2))
-        return run("Product", [x, arena.build(), bias], 1, offset=offset, **sizes)[0]
+        return run("Product", [x, arena.build(), bias], 1, offset=offset, **sizes, squared_relu=squared_relu)[0]
 
     whole = product(x)
     close(whole, x.astype(float) @ (codes * scales.repeat(block, 0)) + bias, 2e-5)
+    assert np.array_equal(product(x, squared_relu=1), np.maximum(whole, 0) ** 2)
     for rows in range(1, 8):
         assert np.array_equal(product(x[-rows:]), whole[-rows:])
     x[1, 3], x[2, 0] = np.nan, np.inf
     assert not np.isfinite(product(x)[1:3]).any() and np.array_equal(product(x)[3:], whole[3:])
+    assert np.isnan(product(x, squared_relu=1)[1]).all()
 
 
-@pytest.mark.parametrize("taps, length, channels", [(2, 1, 1), (3, 1, 48), (5, 2, 37), (3, 40, 100)])
-def test_convolution(taps, length, channels):
-    x, state, weight, bias = (
-        normal(3, length, channels),
-        normal(3, taps - 1, channels),
-        normal(taps, channels),
-        normal(channels),
-    )
+@pytest.mark.parametrize("bits", [None, 8, 32], ids=["alone", "after an int8 product", "after a float product"])
+@pytest.mark.parametrize("taps, length, channels", [(2, 1, 1), (3, 1, 48), (5, 2, 37), (3, 40, 100), (4, 7, 200)])
+def test_convolution(taps, length, channels, bits):
+    state, weight, bias = normal(3, taps - 1, channels), normal(taps, channels), normal(channels)
+    if bits is None:
+        x = normal(3, length, channels)
+        y, new = run("Convolution", [x, state, weight, bias], 2)
+    else:
+        arena, sizes = native.Arena(), {"columns": channels, "block": 32, "bits": bits}
+        codes = RANDOM.integers(-128, 128, (32, channels), np.int8)
+        weights = [normal(32, channels)] if bits == 32 else [codes, normal(1, channels) / 128]
+        sizes |= {"offset": arena.reserve(32, **sizes, read=lambda: weights), "squared_relu": 0}
+        operands = [normal(3, length, 32), arena.build(), normal(channels)]
+        (x,) = run("Product", operands, 1, **sizes)
+        y, new = run("ConvolvedProduct", [*operands, state, weight, bias], 2, **sizes)
     history = np.concatenate([state, x], 1)
-    y, new = run("Convolution", [x, state, weight, bias], 2)
     close(
         y,
         F.conv1d(torch.tensor(history).mT, torch.tensor(weight).T[:, None], torch.tensor(bias), groups=channels).mT,
