@@ -49,15 +49,15 @@ class Arena:
     """
 
     def __init__(self) -> None:
-        self._size = 0
+        self.size = 0
         self._fills: list[Callable[[np.ndarray], None]] = []
 
     def reserve(self, inputs: int, columns: int, block: int, bits: int, read: Callable[[], list[np.ndarray]]) -> int:
         """Returns the offset. `read` gives the floats [inputs, columns], or signed codes and their scales."""
         count = -(-columns // _PANEL) * _PANEL * inputs
-        start = self._size
+        start = self.size
         middle = start + count * bits // 8
-        end = self._size = middle + (0 if bits == 32 else 4 * count // block)
+        end = self.size = middle + (0 if bits == 32 else 4 * count // block)
 
         def fill(data: np.ndarray) -> None:
             weights, *scales = read()
@@ -70,8 +70,11 @@ class Arena:
         self._fills.append(fill)
         return start
 
+    def reserve_floats(self, matrix: np.ndarray) -> int:
+        return self.reserve(matrix.shape[0], matrix.shape[1], 0, 32, lambda: [matrix])
+
     def build(self) -> np.ndarray:
-        memory = mmap.mmap(-1, self._size, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, self.size, mmap.MAP_PRIVATE)
         with suppress(OSError):  # A kernel without transparent huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
         data = np.frombuffer(memory, np.uint8)

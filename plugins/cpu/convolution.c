@@ -19,10 +19,11 @@ SHARED_KERNEL void convolve_part(const Convolution* c, int64_t first_row, int64_
     float* next_state = t == c->length - 1 ? c->next_state + sequence * kept * channels : NULL;
     for (int64_t i = start; i < stop; i += 16) {
       const __mmask16 live = first_lanes(stop - i);
-      __m512 sum = c->bias ? _mm512_maskz_loadu_ps(live, c->bias + i) : _mm512_setzero_ps();
+      const float* weights = c->weights + i / PANEL * (c->taps + 1) * PANEL + i % PANEL;
+      __m512 sum = _mm512_loadu_ps(weights + c->taps * PANEL);
       for (int64_t tap = 0; tap < c->taps; ++tap) {
         const __m512 x = _mm512_maskz_loadu_ps(live, history(c, sequence, t + tap) + i);
-        sum = _mm512_fmadd_ps(x, _mm512_maskz_loadu_ps(live, c->weight + tap * channels + i), sum);
+        sum = _mm512_fmadd_ps(x, _mm512_loadu_ps(weights + tap * PANEL), sum);
         if (next_state && tap) _mm512_mask_storeu_ps(next_state + (tap - 1) * channels + i, live, x);
       }
       _mm512_mask_storeu_ps(c->y + row * channels + i, live, sum);

@@ -10,8 +10,8 @@ void run_tasks(void* pool, Task task, size_t count, void* data);
 enum { PANEL = 64, MAX_HEAD_SIZE = 256 };
 
 typedef struct {
-  const float *x, *state;   // [batch, length, channels] and [batch, taps - 1, channels]
-  const float *weight, *bias;  // [taps, channels], and [channels] or NULL
+  const float *x, *state;  // [batch, length, channels] and [batch, taps - 1, channels]
+  const float* weights;    // [panels, taps + 1, PANEL], with the bias last
   float *y, *next_state;
   int64_t batch, length, channels, taps;
 } Convolution;

@@ -9,7 +9,7 @@
 #define TRY(call) do { Status failed = (call); if (failed) return failed; } while (0)
 #define REQUIRE(fact) do { if (!(fact)) return CreateStatus(INVALID_ARGUMENT, "expected " #fact); } while (0)
 
-enum { MAX_RANK = 8, MAX_INPUTS = 7, MAX_NUMBERS = 5, TASK_BYTES = 1 << 19 };
+enum { MAX_RANK = 8, MAX_INPUTS = 7, MAX_NUMBERS = 6, TASK_BYTES = 1 << 19 };
 
 typedef struct {
   void* data;  // NULL for an input that is left out
@@ -59,14 +59,14 @@ static Status make_output(void* context, size_t index, Tensor like, int64_t last
   return GetTensorMutableData(value, (void**)data);
 }
 
-// All but y. `in` is the state, the taps and the bias.
-static Status read_convolution(Tensor x, int64_t channels, const Tensor* in, void* context, Convolution* c) {
-  const Tensor state = in[0], weight = in[1], bias = in[2];
-  *c = (Convolution){x.data, state.data, weight.data, bias.data, .batch = x.shape[0], .length = x.shape[1],
-                     .channels = channels, .taps = weight.shape[0]};
-  REQUIRE(x.rank == 3 && c->length > 0 && weight.size == c->taps * channels && (!bias.data || bias.size == channels));
-  REQUIRE(state.rank == 3 && state.shape[2] == channels && state.size == c->batch * (c->taps - 1) * channels);
-  return make_output(context, 1, state, channels, &c->next_state);
+// All but y.
+static Status read_convolution(Tensor x, Tensor arena, Tensor state, int64_t offset, void* context, Convolution* c) {
+  REQUIRE(x.rank == 3 && x.shape[1] > 0 && state.rank == 3 && state.shape[0] == x.shape[0] && state.size > 0);
+  *c = (Convolution){x.data, state.data, .batch = x.shape[0], .length = x.shape[1], .channels = state.shape[2],
+                     .taps = state.shape[1] + 1};
+  REQUIRE(offset >= 0 && offset <= arena.size - (c->channels + PANEL - 1) / PANEL * PANEL * (c->taps + 1) * 4);
+  c->weights = (const float*)((const uint8_t*)arena.data + offset);
+  return make_output(context, 1, state, c->channels, &c->next_state);
 }
 
 static Status product(float scale, const int64_t* numbers, const Tensor* in, void* context) {
@@ -85,7 +85,8 @@ static Status product(float scale, const int64_t* numbers, const Tensor* in, voi
   TRY(make_output(context, 0, x, p.outputs, &p.y));
   Convolution c;
   if (in[3].rank) {
-    TRY(read_convolution(x, p.outputs, in + 3, context, &c));
+    TRY(read_convolution(x, arena, in[3], numbers[5], context, &c));
+    REQUIRE(c.channels == p.outputs);
     c.x = c.y = p.y, p.convolution = &c;
   }
   if (p.bits == 32) multiply_floats(context, &p);
@@ -95,7 +96,8 @@ static Status product(float scale, const int64_t* numbers, const Tensor* in, voi
 
 static Status convolution(float scale, const int64_t* numbers, const Tensor* in, void* context) {
   Convolution c;
-  TRY(read_convolution(in[0], in[0].shape[2], in + 1, context, &c));
+  TRY(read_convolution(in[0], in[1], in[2], numbers[0], context, &c));
+  REQUIRE(c.channels == in[0].shape[2]);
   TRY(make_output(context, 0, in[0], c.channels, &c.y));
   convolve(context, &c);
   return NULL;
@@ -119,11 +121,11 @@ static Status attention(float scale, const int64_t* numbers, const Tensor* in, v
   return NULL;
 }
 
-#define PRODUCT_NUMBERS {"columns", "block", "bits", "offset", "squared_relu"}
+#define PRODUCT_NUMBERS "columns", "block", "bits", "offset", "squared_relu"
 static Definition definitions[] = {
-    {{0}, "Product", product, {FLOAT, UINT8, FLOAT}, 2, 3, 1, PRODUCT_NUMBERS},
-    {{0}, "ConvolvedProduct", product, {FLOAT, UINT8, FLOAT, FLOAT, FLOAT, FLOAT}, 2, 6, 2, PRODUCT_NUMBERS},
-    {{0}, "Convolution", convolution, {FLOAT, FLOAT, FLOAT, FLOAT}, 3, 4, 2, {NULL}},
+    {{0}, "Product", product, {FLOAT, UINT8, FLOAT}, 2, 3, 1, {PRODUCT_NUMBERS}},
+    {{0}, "ConvolvedProduct", product, {FLOAT, UINT8, FLOAT, FLOAT}, 2, 4, 2, {PRODUCT_NUMBERS, "taps_offset"}},
+    {{0}, "Convolution", convolution, {FLOAT, UINT8, FLOAT}, 3, 3, 2, {"taps_offset"}},
     {{0}, "InPlaceAttention", attention, {FLOAT, FLOAT, FLOAT, INT64, FLOAT, FLOAT, FLOAT}, 4, 7, 3, {"heads"}},
 };
 

@@ -115,7 +115,7 @@ class CpuBackend(OnnxBackend):
         self.simulated = self.simulated or "emulated roundings" in self.rewrites
         self.quantises_activations = self.quantises_activations or "integer products" in self.rewrites
         self.reads_whole_window = self.reads_whole_window or bool(list(nodes_of(model, "TensorScatter")))
-        return {WEIGHTS: arena.build()} if arena and "packed products" in self.rewrites else {}
+        return {WEIGHTS: arena.build()} if arena and arena.size else {}
 
     def _session(self, graph: str, model: ir.Model, options: Any) -> Any:
         if native.DOMAIN in model.opset_imports:

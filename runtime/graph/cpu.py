@@ -10,17 +10,17 @@ import onnx_ir as ir
 
 from mdha.plugins import native
 from mdha.runtime.graph.blocks import DOMAIN, expand, lift
-from mdha.runtime.graph.editing import Builder, attributes_of, inputs_of, made_by, nodes_of, only_consumer, tidy
+from mdha.runtime.graph.editing import Builder, attributes_of, inputs_of, made_by, nodes_of, tidy
 from mdha.runtime.graph.emulation import emulate_narrow_floats
 from mdha.runtime.graph.integer import fuse_integer_products, gather_integer_rows
-from mdha.runtime.graph.native import native_products
+from mdha.runtime.graph.native import native_convolutions, native_products
 from mdha.runtime.graph.products import products_of
 
 
 def lower_for_cpu(model: ir.Model, arena: native.Arena | None, keep: Collection[str] = ()) -> dict[str, int]:
     """With an `arena`, mdha's own operators are used where they apply. The stages named in `keep` stay visible."""
     lift(model)
-    use_native, integers = arena is not None, sum(site.bits < 32 for site in products_of(model))
+    integers = sum(site.bits < 32 for site in products_of(model))
     packed = native_products(model, arena) if arena else 0
     tidy(model)
     fuse_integer_products(model, quantise_activations=True)
@@ -30,31 +30,21 @@ def lower_for_cpu(model: ir.Model, arena: native.Arena | None, keep: Collection[
         "integer products": integers,
         "integer lookups": gather_integer_rows(model),
         "emulated roundings": emulate_narrow_floats(model),
-        "fused convolutions": fuse_convolutions(model, use_native, keep),
-        "fused attentions": (native_attentions(model) if use_native else 0) + fuse_attentions(model),
+        "fused convolutions": (native_convolutions(model, arena, keep) if arena else 0) + fuse_convolutions(model),
+        "fused attentions": (native_attentions(model) if arena else 0) + fuse_attentions(model),
         "transposed products": fuse_transposed_weights(model),
     }
     expand(model)
     return {name: count for name, count in sites.items() if count}
 
 
-def fuse_convolutions(model: ir.Model, use_native: bool, keep: Collection[str]) -> int:
-    """Concat, Transpose, grouped Conv, Transpose and Gather -> one token-major operator, or part of our product."""
+def fuse_convolutions(model: ir.Model) -> int:
+    """Concat, Transpose, grouped Conv, Transpose and Gather -> one token-major operator."""
     sites = [node for node in nodes_of(model, "CausalConv", DOMAIN) if attributes_of(node)["groups"] > 1]
     for node in sites:
-        x, state, _, weight, bias, *_ = *inputs_of(node), None
+        x, state, _, weight, bias, *_ = *node.inputs, None
         op = Builder()
-        if use_native:
-            by_tap = op("Transpose", op("Squeeze", weight, [1]), perm=[1, 0])  # onnxruntime folds these at load.
-            product = made_by(x, "Product")
-            if product and only_consumer(x, "CausalConv") and x.name not in keep:
-                operands, settings = (*product.inputs, state, by_tap, bias), attributes_of(product)
-                results = op.many(f"{native.DOMAIN}::ConvolvedProduct", 2, *operands, **settings)
-            else:
-                results = op.many(f"{native.DOMAIN}::Convolution", 2, x, state, by_tap, bias)
-        else:
-            results = op.many("com.microsoft::CausalConvWithState", 2, x, weight, bias, state, channels_last=1)
-        op.replace(node, results)
+        op.replace(node, op.many("com.microsoft::CausalConvWithState", 2, x, weight, bias, state, channels_last=1))
     return len(sites)
 
 

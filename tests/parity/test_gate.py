@@ -70,13 +70,13 @@ def test_lost_state_is_located_at_the_first_continued_step(subject, tmp_path):
 
 
 def test_a_fault_in_a_lowering_is_located_too(subject, monkeypatch):
-    path, lower = subject("fp32").path, cpu.fuse_convolutions
+    path, lower = subject("fp32").path, cpu.lift
 
-    def faulty(model, use_native):
+    def faulty(model):
         before(model, "layers.2.feed_forward", "Relu").op_type = "Gelu"
-        return lower(model, use_native)
+        return lower(model)
 
-    monkeypatch.setattr(cpu, "fuse_convolutions", faulty)
+    monkeypatch.setattr(cpu, "lift", faulty)
     departure = verify(path, backend="cpu").departure
     assert (departure.backend, departure.layer, departure.stage) == ("cpu", 2, "feed-forward")
 

@@ -14,6 +14,11 @@ pytestmark = pytest.mark.skipif(native.why_unavailable() is not None, reason=str
 RANDOM = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def same_data_in_any_order():
+    RANDOM.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def normal(*shape):
     return RANDOM.standard_normal(shape, np.float32)
 
@@ -77,17 +82,17 @@ def test_products(bits, inputs, outputs, block):
 @pytest.mark.parametrize("taps, length, channels", [(2, 1, 1), (3, 1, 48), (5, 2, 37), (3, 40, 100), (4, 7, 200)])
 def test_convolution(taps, length, channels, bits):
     state, weight, bias = normal(3, taps - 1, channels), normal(taps, channels), normal(channels)
-    if bits is None:
-        x = normal(3, length, channels)
-        y, new = run("Convolution", [x, state, weight, bias], 2)
+    arena, sizes = native.Arena(), {"columns": channels, "block": 32, "bits": bits or 32}
+    codes = RANDOM.integers(-128, 128, (32, channels), np.int8)
+    weights = [codes, normal(1, channels) / 128] if bits == 8 else [normal(32, channels)]
+    sizes |= {"offset": arena.reserve(32, **sizes, read=lambda: weights), "squared_relu": 0}
+    offset = arena.reserve_floats(np.vstack([weight, bias]))
+    operands = [normal(3, length, 32), arena.build(), normal(channels)]
+    (x,) = run("Product", operands, 1, **sizes)
+    if bits:
+        y, new = run("ConvolvedProduct", [*operands, state], 2, **sizes, taps_offset=offset)
     else:
-        arena, sizes = native.Arena(), {"columns": channels, "block": 32, "bits": bits}
-        codes = RANDOM.integers(-128, 128, (32, channels), np.int8)
-        weights = [normal(32, channels)] if bits == 32 else [codes, normal(1, channels) / 128]
-        sizes |= {"offset": arena.reserve(32, **sizes, read=lambda: weights), "squared_relu": 0}
-        operands = [normal(3, length, 32), arena.build(), normal(channels)]
-        (x,) = run("Product", operands, 1, **sizes)
-        y, new = run("ConvolvedProduct", [*operands, state, weight, bias], 2, **sizes)
+        y, new = run("Convolution", [x, operands[1], state], 2, taps_offset=offset)
     history = np.concatenate([state, x], 1)
     close(
         y,
