@@ -33,6 +33,7 @@ class OnnxBackend(Backend):
         self._sessions: dict[str, Any] = {}
         self._constants: dict[str, Arrays] = {}
         self._outputs: dict[str, list[str]] = {}
+        # Bindings remember the place, not the array, which would keep a long chunk's logits alive.
         self._logits, self._logits_place = np.empty((0, 0, 0), np.float32), (0, (0, 0))
         for name, spec in bundle.manifest.graphs.items():
             model = read_graph(bundle.path / spec.file)

@@ -68,9 +68,8 @@ def test_decode_steps_replay_graphs_and_state_stays_on_the_device(tiny, engine, 
     with load(engine, "tensorrt", device=1) as model, model.sequence() as sequence:
         launches, downloaded, tokens = fake_gpu.cuda.launches, fake_gpu.cuda.downloaded, ids(20)
         close([sequence.feed([token]) for token in tokens], full_pass(tiny.model, tokens))
-        assert (
-            fake_gpu.cuda.launches - launches == 14
-        )  # Each of the two state buffers has a graph, from its third step.
+        # Each of the two state buffers has a graph, from its third step.
+        assert fake_gpu.cuda.launches - launches == 14
         with model.sequence():  # The state moves, so the graph's addresses are stale.
             close(sequence.feed([1]), full_pass(tiny.model, [*tokens, 1])[-1])
         assert fake_gpu.cuda.downloaded == downloaded and fake_gpu.cuda.started == {1}
