@@ -33,7 +33,7 @@ def showing_parity(as_json: bool, page: Path | None) -> Iterator[Callable[["Repo
             else:
                 _print(report)
             if page is not None:
-                from mdha.export.page import render_page
+                from mdha.export.verification.html_report import render_page
 
                 page.write_text(render_page(report), "utf-8")
 

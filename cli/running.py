@@ -52,7 +52,7 @@ def verify(
         options = {"tolerances": parse_tolerances(tolerance), "threads": threads, "device": device}
         show(assert_parity(bundle, source, backend=backend, inputs=inputs, progress=progress, **options))
     if polygraphy is not None:
-        from mdha.export.polygraphy_cases import write_polygraphy_cases
+        from mdha.export.verification.polygraphy_cases import write_polygraphy_cases
 
         say(f"Repeat them with: {write_polygraphy_cases(bundle, polygraphy)}")
 

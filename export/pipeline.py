@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from mdha._folders import check_replaceable, replacing
 from mdha._progress import Progress, silent
 from mdha.errors import InputError
-from mdha.export.gate import run_gate
+from mdha.export.verification.gate import run_gate
 from mdha.runtime.bundle import Bundle, is_bundle, seal
 from mdha.runtime.manifest import Manifest, Precision
 from mdha.runtime.parity.cases import save_cases
@@ -46,9 +46,9 @@ def export(
     tolerances_for(precision, tolerances or {})
     check_replaceable(Path(path), is_bundle, "an mdha bundle")
     progress("Loading the model", 0, 0)
-    from mdha.export.canonical import describe_convolutions, write_graph
-    from mdha.export.precision import reduce_precision
-    from mdha.export.subjects import subject_for
+    from mdha.export.quantization.precision import reduce_precision
+    from mdha.export.trace.canonical import describe_convolutions, write_graph
+    from mdha.export.trace.selection import subject_for
 
     subject = subject_for(
         model,

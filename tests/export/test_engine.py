@@ -8,7 +8,7 @@ import tensorrt_rtx as trt
 
 from mdha import BackendError, InputError, ParityError
 from mdha.export import assert_parity, build
-from mdha.export.network import parse_graph
+from mdha.export.tensorrt.network import parse_graph
 from mdha.runtime.bundle import open_bundle, seal
 from mdha.runtime.engines import read_records
 from mdha.runtime.graph.editing import Builder, nodes_of, values_of
@@ -47,7 +47,7 @@ def test_an_engine_is_reused_until_an_option_or_one_weight_changes(bundle):
 def test_an_abort_in_the_builder_is_a_message_and_the_bundle_stays_whole(bundle, monkeypatch):
     (plan,) = build(bundle, archs=["sm89"]).paths
     before = plan.read_bytes(), read_records(open_bundle(bundle))
-    monkeypatch.setattr("mdha.export.engine._WORKER", [sys.executable, "-c", "import os; os.abort()"])
+    monkeypatch.setattr("mdha.export.tensorrt.build._WORKER", [sys.executable, "-c", "import os; os.abort()"])
     with pytest.raises(BackendError, match="crashed with SIGABRT"):
         build(bundle, archs=["sm89"], workspace_bytes=2**28)
     assert (plan.read_bytes(), read_records(open_bundle(bundle))) == before
@@ -115,7 +115,7 @@ def test_the_replay_refuses_a_layer_that_it_does_not_know(tiny):
 
 
 def test_the_builders_config_has_tf32_off_both_profiles_and_the_limit(tiny, monkeypatch):
-    from mdha.export.engine_worker import make_config
+    from mdha.export.tensorrt.builder_process import make_config
     from mdha.runtime.engines import BuildOptions
 
     monkeypatch.setenv("POLYGRAPHY_USE_TENSORRT_RTX", "1")

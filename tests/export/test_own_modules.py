@@ -8,7 +8,7 @@ from torch import nn
 
 from mdha import InputError, ParityError
 from mdha.export import assert_parity, export
-from mdha.export.examples import Examples
+from mdha.export.trace.examples import Examples
 from mdha.models import DecoderConfig, MultiDConvHeadAttention, map_decoder
 from mdha.runtime import load
 from tests.support.models import close, full_pass, ids, randomised

@@ -7,7 +7,7 @@ from torch import nn
 
 from mdha import InputError, ParityError
 from mdha.export import assert_parity, build, export
-from mdha.export.network import parse_graph
+from mdha.export.tensorrt.network import parse_graph
 from mdha.runtime import load
 from mdha.runtime.bundle import open_bundle
 from mdha.runtime.engines import read_records
@@ -103,7 +103,7 @@ def test_a_layer_that_overflows_fp16_stays_wide_and_says_so(tmp_path):
 
 
 def test_the_emulation_sees_overflow_and_names_the_layer(tmp_path, monkeypatch):
-    monkeypatch.setattr("mdha.export.halving.FP16_LIMIT", np.inf)
+    monkeypatch.setattr("mdha.export.quantization.half_precision.FP16_LIMIT", np.inf)
     with pytest.raises(ParityError, match="layer 1, feed-forward"):
         export(overflowing(), tmp_path / "b", "fp16")
 

@@ -11,9 +11,9 @@ import pytest
 
 from mdha import InputError, ParityError
 from mdha.export import assert_parity, export, verify
-from mdha.export.gate import run_gate
-from mdha.export.page import render_page
-from mdha.export.polygraphy_cases import write_polygraphy_cases
+from mdha.export.verification.gate import run_gate
+from mdha.export.verification.html_report import render_page
+from mdha.export.verification.polygraphy_cases import write_polygraphy_cases
 from mdha.runtime.bundle import open_bundle
 from mdha.runtime.graph import cpu
 from mdha.runtime.parity.cases import load_cases

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import tensorrt_rtx as real
 
-from mdha.export.network import parse_graph
+from mdha.export.tensorrt.network import parse_graph
 from mdha.runtime.bundle import open_bundle
 from mdha.runtime.engines import profiles, read_records
 from tests.support.replay import Replay

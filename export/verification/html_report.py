@@ -13,7 +13,7 @@ _FLOOR = 1e-9
 
 
 def render_page(report: Report) -> str:
-    template = resources.files("mdha.export").joinpath("report.html").read_text("utf-8")
+    template = resources.files("mdha.export.verification").joinpath("report.html").read_text("utf-8")
     charts = [
         _chart("Worst error by layer", "layer", report.by_layer, report.tolerances["state"]),
         _chart("Error of the logits by decode step", "step", report.by_step, report.tolerances["error"]),

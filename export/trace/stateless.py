@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError, brief
-from mdha.export.corpus import Corpus, read_sequences
-from mdha.export.decoding import observed
-from mdha.export.examples import DynamicAxes, Examples, fresh_copy, named_outputs
-from mdha.export.masks import zero_fully_masked_rows
-from mdha.export.subject import DEFAULT_MAX_LENGTH, Subject, Traced, length_limit
-from mdha.export.tracing import named, trace
+from mdha.export.trace.adapter import DEFAULT_MAX_LENGTH, Subject, Traced, length_limit
+from mdha.export.trace.examples import DynamicAxes, Examples, fresh_copy, named_outputs
+from mdha.export.trace.generator import observed
+from mdha.export.trace.masks import zero_fully_masked_rows
+from mdha.export.trace.tracing import named, trace
+from mdha.export.verification.corpus import Corpus, read_sequences
 from mdha.models.encoder import Encoder
 from mdha.models.gridmask import GridMask
 from mdha.models.mixing import Mixer

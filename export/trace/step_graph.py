@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError
-from mdha.export.subject import Traced
-from mdha.export.tracing import block, named, trace
+from mdha.export.trace.adapter import Traced
+from mdha.export.trace.tracing import block, named, trace
 from mdha.models.config import AttentionConfig
 from mdha.models.decoder import LanguageModel
 from mdha.models.encoder_decoder import EncoderDecoder

@@ -32,7 +32,7 @@ from mdha.runtime.engines import (
     this_platform,
 )
 
-_WORKER = [sys.executable, "-P", "-m", "mdha.export.engine_worker"]
+_WORKER = [sys.executable, "-P", "-m", "mdha.export.tensorrt.builder_process"]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from mdha.export.measuring import Key, Moments
+from mdha.export.quantization.calibration import Key, Moments
 from mdha.runtime.graph.editing import (
     Builder,
     add_weight,

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mdha.errors import BackendError, MdhaError
-from mdha.export.network import Parsed, parse_graph
+from mdha.export.tensorrt.network import Parsed, parse_graph
 from mdha.plugins import causal_conv
 from mdha.plugins.kernel import check_compiler
 from mdha.runtime.backends.gpu import list_gpus, select_gpu

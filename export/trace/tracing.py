@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from mdha import __version__
 from mdha.errors import InputError, MdhaError, brief
-from mdha.export.masks import expand_masks
+from mdha.export.trace.masks import expand_masks
 from mdha.runtime.graph.blocks import DOMAIN
 from mdha.runtime.graph.editing import add_weight, array_of, attributes_of, inputs_of, nodes_of, tidy
 from mdha.runtime.manifest import TensorSpec

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError, brief
-from mdha.export.tracing import evaluating
+from mdha.export.trace.tracing import evaluating
 from mdha.runtime.manifest import TensorSpec
 
 DynamicAxes = Mapping[str, Mapping[int, str]]

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError, MdhaError, brief
-from mdha.export.corpus import Corpus, read_sequences
-from mdha.export.step_graph import state_specs, trace_encoder, trace_step
-from mdha.export.subject import Subject, Traced, length_limit
-from mdha.export.tracing import evaluating
+from mdha.export.trace.adapter import Subject, Traced, length_limit
+from mdha.export.trace.step_graph import state_specs, trace_encoder, trace_step
+from mdha.export.trace.tracing import evaluating
+from mdha.export.verification.corpus import Corpus, read_sequences
 from mdha.models.checkpoint import Architecture
 from mdha.models.decoder import LanguageModel
 from mdha.models.encoder_decoder import EncoderDecoder
@@ -157,7 +157,7 @@ class DecodingSubject(Subject):
         return recorder.results()
 
     def _original_logits(self, inputs: list[Tensor], shape: torch.Size) -> Tensor:
-        from mdha.export.examples import fresh_copy
+        from mdha.export.trace.examples import fresh_copy
 
         assert self._original is not None
         original = fresh_copy(self._original) if isinstance(self._original, nn.Module) else self._original

@@ -8,11 +8,11 @@ from pathlib import Path
 import onnx_ir as ir
 
 from mdha._progress import Progress
-from mdha.export.canonical import write_graph
-from mdha.export.halving import Halving, floats_of
-from mdha.export.matrices import condition_inputs, find_matrices, split_gemms
-from mdha.export.measuring import activation_peaks, activation_statistics
-from mdha.export.quantising import quantise
+from mdha.export.quantization.calibration import activation_peaks, activation_statistics
+from mdha.export.quantization.half_precision import Halving, floats_of
+from mdha.export.quantization.quantize import quantise
+from mdha.export.quantization.smoothing import condition_inputs, find_matrices, split_gemms
+from mdha.export.trace.canonical import write_graph
 from mdha.runtime.bundle import Bundle
 from mdha.runtime.graph.blocks import lift
 from mdha.runtime.graph.editing import read_graph, tidy

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError
-from mdha.export.decoding import DecodingSubject
-from mdha.export.examples import DynamicAxes
-from mdha.export.stateless import EncoderSubject, ModuleSubject, VisionSubject
-from mdha.export.subject import Subject
+from mdha.export.trace.adapter import Subject
+from mdha.export.trace.examples import DynamicAxes
+from mdha.export.trace.generator import DecodingSubject
+from mdha.export.trace.stateless import EncoderSubject, ModuleSubject, VisionSubject
 from mdha.models.decoder import LanguageModel
 from mdha.models.encoder import Encoder
 from mdha.models.sources import call_factory, is_factory, load_model

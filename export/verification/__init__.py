@@ -1,0 +1,1 @@
+"""The parity gate, its data and its reports."""
