@@ -12,7 +12,7 @@ from benchmarks.common import DISTILGPT2, SMOLLM2, THREADS, Figures, Rounds, bun
 from mdha._files import read_text
 from mdha.models import load_model
 from mdha.runtime import Model, load
-from mdha.runtime.drafts import Drafter
+from mdha.runtime.engine.speculation import Drafter
 
 _WINDOWS, _LENGTH = 8, 512
 _PASSAGE = (

@@ -74,7 +74,7 @@ def generate(
 ) -> None:
     """Continue a prompt, printing the new text as it is decoded."""
     from mdha.runtime import load
-    from mdha.runtime.text import parse_ids
+    from mdha.runtime.text.tokenizer import parse_ids
 
     with load(bundle, backend, threads=threads, device=device, speculate=speculate) as model:
         model._decoding()
@@ -103,8 +103,8 @@ def run(
     import numpy as np
 
     from mdha.runtime import load
-    from mdha.runtime.arrays import read_inputs
-    from mdha.runtime.sampling import likeliest, log_sum_exp
+    from mdha.runtime.engine.sampler import likeliest, log_sum_exp
+    from mdha.runtime.inputs.arrays import read_inputs
 
     if output is not None and output.resolve() == file.resolve():
         raise InputError("--output would overwrite the input; choose another file")
@@ -139,7 +139,7 @@ def bench(
     device: Device = 0,
 ) -> None:
     """Time prefill and decode, or a stateless model's run."""
-    from mdha.runtime.timing import time_backends
+    from mdha.runtime.engine.timing import time_backends
 
     found = time_backends(bundle, backend, context, tokens, threads, device)
     if as_json:

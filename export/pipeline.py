@@ -9,8 +9,8 @@ from mdha._folders import check_replaceable, replacing
 from mdha._progress import Progress, silent
 from mdha.errors import InputError
 from mdha.export.verification.gate import run_gate
-from mdha.runtime.bundle import Bundle, is_bundle, seal
-from mdha.runtime.manifest import Manifest, Precision
+from mdha.runtime.bundle.files import Bundle, is_bundle, seal
+from mdha.runtime.bundle.manifest import Manifest, Precision
 from mdha.runtime.parity.cases import save_cases
 from mdha.runtime.parity.check import versions
 from mdha.runtime.parity.report import Report

@@ -12,15 +12,16 @@ from typing import Any, Self
 import numpy as np
 
 from mdha.errors import InputError
-from mdha.runtime.arrays import checked
 from mdha.runtime.backends import open_backend
 from mdha.runtime.backends.base import Backend
-from mdha.runtime.bundle import Bundle, open_bundle
-from mdha.runtime.pool import Pool, Slot
-from mdha.runtime.request import FinishReason, Request, Update
-from mdha.runtime.sampling import Sampling, stop_strings
-from mdha.runtime.scheduler import Scheduler
-from mdha.runtime.text import TextStream, Vocabulary, open_tokenizer
+from mdha.runtime.bundle.files import Bundle, open_bundle
+from mdha.runtime.engine.request import FinishReason, Request, Update
+from mdha.runtime.engine.sampler import Sampling, stop_strings
+from mdha.runtime.engine.scheduler import Scheduler
+from mdha.runtime.inputs.arrays import checked
+from mdha.runtime.state.pool import Pool, Slot
+from mdha.runtime.text.detokenizer import TextStream
+from mdha.runtime.text.tokenizer import Vocabulary, open_tokenizer
 
 Prompt = str | abc.Sequence[int] | np.ndarray
 Stop = str | abc.Sequence[str] | None

@@ -12,9 +12,9 @@ from torch import Tensor
 from mdha.errors import InputError
 from mdha.runtime.backends.base import Arrays, Bindings
 from mdha.runtime.backends.onnx import CanonicalBackend
-from mdha.runtime.bundle import Bundle
+from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.parity.cases import Case
-from mdha.runtime.pool import Pool
+from mdha.runtime.state.pool import Pool
 
 Key = tuple[str, str]
 """A graph's name, and a tensor's name in it."""

@@ -9,7 +9,7 @@ import re
 import numpy as np
 import onnx_ir as ir
 
-from mdha.runtime.graph.blocks import DOMAIN
+from mdha.runtime.graph.composites import DOMAIN
 from mdha.runtime.graph.editing import Builder, add_weight, append, array_of, inputs_of
 
 FP16_LIMIT = 65504 / 4  # Room for inputs that calibration did not see.

@@ -13,8 +13,8 @@ from mdha.export.quantization.half_precision import Halving, floats_of
 from mdha.export.quantization.quantize import quantise
 from mdha.export.quantization.smoothing import condition_inputs, find_matrices, split_gemms
 from mdha.export.trace.canonical import write_graph
-from mdha.runtime.bundle import Bundle
-from mdha.runtime.graph.blocks import lift
+from mdha.runtime.bundle.files import Bundle
+from mdha.runtime.graph.composites import lift
 from mdha.runtime.graph.editing import read_graph, tidy
 from mdha.runtime.parity.cases import Case
 from mdha.runtime.parity.tolerances import tolerances_for

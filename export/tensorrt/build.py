@@ -21,8 +21,7 @@ from mdha import __version__
 from mdha._progress import Progress, silent
 from mdha.errors import BackendError, InputError, UnavailableError, invalid_fields
 from mdha.runtime.backends.gpu import describe_gpu
-from mdha.runtime.bundle import Bundle, digest, file_hash, open_bundle
-from mdha.runtime.engines import (
+from mdha.runtime.bundle.engine_records import (
     PACKAGES,
     BuildOptions,
     EngineRecord,
@@ -31,6 +30,7 @@ from mdha.runtime.engines import (
     read_records,
     this_platform,
 )
+from mdha.runtime.bundle.files import Bundle, digest, file_hash, open_bundle
 
 _WORKER = [sys.executable, "-P", "-m", "mdha.export.tensorrt.builder_process"]
 

@@ -15,9 +15,9 @@ from mdha.export.tensorrt.network import Parsed, parse_graph
 from mdha.plugins import causal_conv
 from mdha.plugins.kernel import check_compiler
 from mdha.runtime.backends.gpu import list_gpus, select_gpu
-from mdha.runtime.bundle import Bundle, file_hash
-from mdha.runtime.engines import EngineRecord, import_tensorrt, profiles
-from mdha.runtime.manifest import Manifest
+from mdha.runtime.bundle.engine_records import EngineRecord, import_tensorrt, profiles
+from mdha.runtime.bundle.files import Bundle, file_hash
+from mdha.runtime.bundle.manifest import Manifest
 from mdha.runtime.parity.self_check import cache_folder
 
 Send = Callable[[dict[str, Any]], None]

@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from mdha.errors import BackendError
-from mdha.runtime.bundle import Bundle
+from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.graph.editing import read_graph
 from mdha.runtime.graph.tensorrt import lower_for_tensorrt
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from mdha._progress import Progress
 from mdha.errors import InputError
-from mdha.runtime.manifest import GraphSpec, Kind, Limits, Manifest, StateSpec
+from mdha.runtime.bundle.manifest import GraphSpec, Kind, Limits, Manifest, StateSpec
 from mdha.runtime.parity.cases import Case, Results
 
 DEFAULT_MAX_LENGTH = 4096

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
 
 from mdha.errors import InputError, brief
-from mdha.runtime.graph.blocks import expand
+from mdha.runtime.graph.composites import expand
 from mdha.runtime.graph.editing import attributes_of, inputs_of, nodes_of
 
 

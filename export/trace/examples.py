@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mdha.errors import InputError, brief
 from mdha.export.trace.tracing import evaluating
-from mdha.runtime.manifest import TensorSpec
+from mdha.runtime.bundle.manifest import TensorSpec
 
 DynamicAxes = Mapping[str, Mapping[int, str]]
 """For each input, the name of each axis that may vary. "batch" follows --max-batch, the others --max-length."""

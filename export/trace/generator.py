@@ -18,10 +18,10 @@ from mdha.models.checkpoint import Architecture
 from mdha.models.decoder import LanguageModel
 from mdha.models.encoder_decoder import EncoderDecoder
 from mdha.models.mixing import Observer
-from mdha.runtime.manifest import Limits, Manifest, StateSpec
+from mdha.runtime.bundle.manifest import Limits, Manifest, StateSpec
 from mdha.runtime.parity.cases import Case, Results, Row
 from mdha.runtime.parity.recorder import Recorder, is_conv_state
-from mdha.runtime.text import Vocabulary
+from mdha.runtime.text.tokenizer import Vocabulary
 
 MAX_CHUNK = 256
 

@@ -20,12 +20,12 @@ from mdha.models.encoder import Encoder
 from mdha.models.gridmask import GridMask
 from mdha.models.mixing import Mixer
 from mdha.models.vision import VisionTransformer
-from mdha.runtime.arrays import checked, read_arrays, read_inputs
+from mdha.runtime.bundle.manifest import GraphSpec, Limits, Manifest, TensorSpec
 from mdha.runtime.graph.editing import inputs_of
-from mdha.runtime.manifest import GraphSpec, Limits, Manifest, TensorSpec
+from mdha.runtime.inputs.arrays import checked, read_arrays, read_inputs
 from mdha.runtime.parity.cases import Case, Results
 from mdha.runtime.parity.recorder import Recorder, is_conv_state
-from mdha.runtime.text import Vocabulary
+from mdha.runtime.text.tokenizer import Vocabulary
 
 _CASE_BYTES = 2**22  # A recorded case's inputs stay below this, where the batch size can see to it.
 

@@ -12,8 +12,8 @@ from mdha.models.config import AttentionConfig
 from mdha.models.decoder import LanguageModel
 from mdha.models.encoder_decoder import EncoderDecoder
 from mdha.models.mixing import Mixer, split_heads
-from mdha.runtime.manifest import GraphSpec, Limits, StateSpec, TensorSpec
-from mdha.runtime.memory import aligned
+from mdha.runtime.bundle.manifest import GraphSpec, Limits, StateSpec, TensorSpec
+from mdha.runtime.state.memory import aligned
 
 # Distinct sizes, so that torch.export ties no two axes together. No case of the gate has them.
 _TRACED = {"batch": 6, "length": 7, "window": 11, "selected": 5, "source_length": 13}

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 
 from mdha._files import read_text
 from mdha.errors import InputError
-from mdha.runtime.arrays import read_arrays
-from mdha.runtime.text import Vocabulary, parse_ids
+from mdha.runtime.inputs.arrays import read_arrays
+from mdha.runtime.text.tokenizer import Vocabulary, parse_ids
 
 MAX_USER_TOKENS = 16384
 

@@ -10,7 +10,7 @@ from mdha._progress import Progress, silent
 from mdha.errors import InputError
 from mdha.runtime.backends import open_backend
 from mdha.runtime.backends.base import Backend
-from mdha.runtime.bundle import Bundle, open_bundle
+from mdha.runtime.bundle.files import Bundle, open_bundle
 from mdha.runtime.parity.cases import Case, Results, load_cases
 from mdha.runtime.parity.check import check, new_report
 from mdha.runtime.parity.recorder import is_conv_state, is_kv_state

@@ -15,7 +15,7 @@ import numpy as np
 from mdha.errors import InputError
 from mdha.runtime.backends.base import Arrays, Bindings, Bound
 from mdha.runtime.backends.onnx import CanonicalBackend
-from mdha.runtime.bundle import Bundle, open_bundle
+from mdha.runtime.bundle.files import Bundle, open_bundle
 from mdha.runtime.parity.cases import load_cases
 from mdha.runtime.parity.check import check, new_report
 

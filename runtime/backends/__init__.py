@@ -4,7 +4,7 @@ import logging
 
 from mdha.errors import InputError, UnavailableError
 from mdha.runtime.backends.base import Backend
-from mdha.runtime.bundle import Bundle
+from mdha.runtime.bundle.files import Bundle
 
 NAMES = ("tensorrt", "cuda", "cpu")
 """Fastest first."""

@@ -11,7 +11,7 @@ from mdha.errors import BackendError, UnavailableError
 from mdha.runtime.backends.base import Arrays
 from mdha.runtime.backends.gpu import Gpu, describe_gpu
 from mdha.runtime.backends.onnx import OnnxBackend, open_session
-from mdha.runtime.bundle import Bundle
+from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.graph.editing import tidy
 from mdha.runtime.graph.integer import fuse_integer_products, gather_integer_rows
 

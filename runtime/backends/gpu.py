@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mdha.errors import BackendError, UnavailableError, brief
-from mdha.runtime.memory import Buffer, View, dense
+from mdha.runtime.state.memory import Buffer, View, dense
 
 
 def cuda_runtime() -> Any:

@@ -11,12 +11,12 @@ import onnxruntime as ort
 from mdha.errors import BackendError, brief
 from mdha.plugins import native
 from mdha.runtime.backends.base import Arrays, Backend, Bindings
-from mdha.runtime.bundle import Bundle
+from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.graph.cpu import lower_for_cpu
 from mdha.runtime.graph.editing import nodes_of, read_graph, values_of
 from mdha.runtime.graph.emulation import emulate_narrow_floats
 from mdha.runtime.graph.native import WEIGHTS
-from mdha.runtime.memory import HostMemory
+from mdha.runtime.state.memory import HostMemory
 
 _INLINE_BYTES, _FLOAT = 4096, int(ir.DataType.FLOAT)
 

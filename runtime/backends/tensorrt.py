@@ -13,8 +13,14 @@ from mdha.errors import BackendError, BundleError, UnavailableError, brief
 from mdha.runtime.backends.base import Arrays, Backend, Bindings
 from mdha.runtime.backends.gpu import Gpu, describe_gpu
 from mdha.runtime.backends.tensorrt_runner import Runner
-from mdha.runtime.bundle import Bundle
-from mdha.runtime.engines import EngineRecord, gpu_mismatch, import_tensorrt, read_records, version_mismatch
+from mdha.runtime.bundle.engine_records import (
+    EngineRecord,
+    gpu_mismatch,
+    import_tensorrt,
+    read_records,
+    version_mismatch,
+)
+from mdha.runtime.bundle.files import Bundle
 
 
 class TensorRTBackend(Backend):

@@ -11,9 +11,9 @@ import numpy as np
 from mdha.errors import BackendError
 from mdha.runtime.backends.base import Arrays, Bindings
 from mdha.runtime.backends.gpu import Gpu
-from mdha.runtime.engines import DECODE, PREFILL
-from mdha.runtime.manifest import Manifest
-from mdha.runtime.memory import Buffer, aligned
+from mdha.runtime.bundle.engine_records import DECODE, PREFILL
+from mdha.runtime.bundle.manifest import Manifest
+from mdha.runtime.state.memory import Buffer, aligned
 
 MAX_GRAPHS = 32
 _CAPTURE_AT = 3  # A shape gets a context and a graph of its own once it has come this often.

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from mdha.plugins import native
-from mdha.runtime.graph.blocks import DOMAIN
+from mdha.runtime.graph.composites import DOMAIN
 from mdha.runtime.graph.editing import Builder, array_of, attributes_of, inputs_of, made_by, nodes_of, only_consumer
-from mdha.runtime.graph.products import Product, products_of
+from mdha.runtime.graph.matmuls import Product, products_of
 
 WEIGHTS = "mdha.weights"
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from mdha.plugins.causal_conv import NAME, NAMESPACE
-from mdha.runtime.graph.blocks import DOMAIN, expand, lift
+from mdha.runtime.graph.composites import DOMAIN, expand, lift
 from mdha.runtime.graph.editing import Builder, add_weight, array_of, attributes_of, inputs_of, nodes_of
 
 

@@ -6,11 +6,11 @@ from importlib import metadata
 from mdha import __version__
 from mdha._progress import Progress, silent
 from mdha.runtime.backends.base import Backend
-from mdha.runtime.manifest import Manifest
+from mdha.runtime.bundle.manifest import Manifest
 from mdha.runtime.parity.cases import Case, Results
 from mdha.runtime.parity.compare import Comparison
 from mdha.runtime.parity.report import Report
-from mdha.runtime.parity.running import run_cases
+from mdha.runtime.parity.runner import run_cases
 from mdha.runtime.parity.tolerances import Tolerances, tolerances_for
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from mdha import __version__
 from mdha.runtime.backends.base import Backend
-from mdha.runtime.bundle import Bundle, digest
+from mdha.runtime.bundle.files import Bundle, digest
 from mdha.runtime.parity.cases import load_cases
 from mdha.runtime.parity.check import check, new_report
 from mdha.runtime.parity.report import Report

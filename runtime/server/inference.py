@@ -12,8 +12,8 @@ from pydantic import Field
 
 from mdha import __version__
 from mdha.errors import InputError
-from mdha.runtime.arrays import checked
-from mdha.runtime.manifest import TensorSpec
+from mdha.runtime.bundle.manifest import TensorSpec
+from mdha.runtime.inputs.arrays import checked
 from mdha.runtime.server.registry import Registry
 from mdha.runtime.server.schemas import Body, parse
 from mdha.runtime.server.settings import ApiError

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from mdha.errors import InputError
 from mdha.runtime.backends import open_backend
-from mdha.runtime.bundle import Bundle, open_bundle
+from mdha.runtime.bundle.files import Bundle, open_bundle
 from mdha.runtime.model import Model
 from mdha.runtime.server.logs import log
 from mdha.runtime.server.metrics import Metrics

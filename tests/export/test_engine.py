@@ -9,8 +9,8 @@ import tensorrt_rtx as trt
 from mdha import BackendError, InputError, ParityError
 from mdha.export import assert_parity, build
 from mdha.export.tensorrt.network import parse_graph
-from mdha.runtime.bundle import open_bundle, seal
-from mdha.runtime.engines import read_records
+from mdha.runtime.bundle.engine_records import read_records
+from mdha.runtime.bundle.files import open_bundle, seal
 from mdha.runtime.graph.editing import Builder, nodes_of, values_of
 from tests.support.bundles import copied, edited, mdha
 from tests.support.fake_tensorrt import LOGGER, replay_of
@@ -116,7 +116,7 @@ def test_the_replay_refuses_a_layer_that_it_does_not_know(tiny):
 
 def test_the_builders_config_has_tf32_off_both_profiles_and_the_limit(tiny, monkeypatch):
     from mdha.export.tensorrt.builder_process import make_config
-    from mdha.runtime.engines import BuildOptions
+    from mdha.runtime.bundle.engine_records import BuildOptions
 
     monkeypatch.setenv("POLYGRAPHY_USE_TENSORRT_RTX", "1")
     monkeypatch.setattr("polygraphy.config.USE_TENSORRT_RTX", True)

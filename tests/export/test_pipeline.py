@@ -12,7 +12,7 @@ import torch
 from mdha import InputError, ParityError
 from mdha.export import assert_parity, export
 from mdha.runtime import load
-from mdha.runtime.bundle import open_bundle
+from mdha.runtime.bundle.files import open_bundle
 from tests.support import models
 from tests.support.bundles import copied
 from tests.support.models import close, full_pass, ids

@@ -9,8 +9,8 @@ from mdha import InputError, ParityError
 from mdha.export import assert_parity, build, export
 from mdha.export.tensorrt.network import parse_graph
 from mdha.runtime import load
-from mdha.runtime.bundle import open_bundle
-from mdha.runtime.engines import read_records
+from mdha.runtime.bundle.engine_records import read_records
+from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.graph.editing import array_of, nodes_of
 from tests.support import models
 from tests.support.bundles import graph_of

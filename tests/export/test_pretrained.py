@@ -29,8 +29,8 @@ def test_language_models_give_the_same_greedy_tokens(name, tmp_path):
     assert stored <= 1.15 * 4 * theirs.num_parameters()
     if tokenizer.chat_template:
         from mdha._files import read_json
-        from mdha.runtime.server.chat import render_chat
         from mdha.runtime.server.schemas import ChatMessage
+        from mdha.runtime.text.chat_template import render_chat
 
         turn = {"role": "user", "content": "Hello"}
         rendered = tokenizer.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)

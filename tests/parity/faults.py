@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from mdha.runtime.graph.editing import Builder, add_weight, append, array_of, values_of
-from mdha.runtime.memory import HostMemory
-from mdha.runtime.pool import Pool
+from mdha.runtime.state.memory import HostMemory
+from mdha.runtime.state.pool import Pool
 
 GRAPH_FAULTS, STATE_FAULTS = {}, {}
 

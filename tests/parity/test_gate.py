@@ -14,7 +14,7 @@ from mdha.export import assert_parity, export, verify
 from mdha.export.verification.gate import run_gate
 from mdha.export.verification.html_report import render_page
 from mdha.export.verification.polygraphy_cases import write_polygraphy_cases
-from mdha.runtime.bundle import open_bundle
+from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.graph import cpu
 from mdha.runtime.parity.cases import load_cases
 from tests.parity.faults import GRAPH_FAULTS, STATE_FAULTS, before

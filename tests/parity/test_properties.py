@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from mdha.export import export
 from mdha.runtime.backends.onnx import CanonicalBackend, CpuBackend
-from mdha.runtime.bundle import open_bundle
-from mdha.runtime.pool import Pool
+from mdha.runtime.bundle.files import open_bundle
+from mdha.runtime.state.pool import Pool
 from tests.support import models
 from tests.support.oracle import Oracle
 

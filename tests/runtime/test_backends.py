@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mdha import InputError
-from mdha.runtime.memory import dense
+from mdha.runtime.state.memory import dense
 from tests.support.models import MAX_LENGTH, VOCAB, close, full_pass, ids
 
 

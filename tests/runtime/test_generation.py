@@ -8,9 +8,9 @@ from tokenizers.models import WordLevel
 from mdha import InputError
 from mdha.models.train import byte_tokenizer
 from mdha.runtime import load
-from mdha.runtime.request import Request
-from mdha.runtime.sampling import Sampler, Sampling
-from mdha.runtime.text import TextStream
+from mdha.runtime.engine.request import Request
+from mdha.runtime.engine.sampler import Sampler, Sampling
+from mdha.runtime.text.detokenizer import TextStream
 
 
 @pytest.fixture(scope="module")

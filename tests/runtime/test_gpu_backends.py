@@ -16,11 +16,12 @@ from cuda.bindings import runtime as cudart
 
 from mdha import BackendError, BundleError, ParityError
 from mdha.export import build
-from mdha.runtime import doctor, load
+from mdha.runtime import load
+from mdha.runtime.backends import doctor
 from mdha.runtime.backends.gpu import list_gpus
-from mdha.runtime.bundle import open_bundle
-from mdha.runtime.describe import describe_bundle
-from mdha.runtime.engines import profiles
+from mdha.runtime.bundle.describe import describe_bundle
+from mdha.runtime.bundle.engine_records import profiles
+from mdha.runtime.bundle.files import open_bundle
 from tests.support import fake_tensorrt
 from tests.support.fake_cuda import FakeCuda
 from tests.support.models import MAX_LENGTH, close, full_pass, ids

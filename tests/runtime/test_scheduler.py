@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from mdha import BackendError
-from mdha.runtime.drafts import Drafter
-from mdha.runtime.prefix_cache import BLOCK
-from mdha.runtime.sampling import Sampling
+from mdha.runtime.engine.sampler import Sampling
+from mdha.runtime.engine.speculation import Drafter
+from mdha.runtime.state.prefix_cache import BLOCK
 from tests.support import models
 from tests.support.models import close, ids
 

@@ -6,8 +6,8 @@ import pytest
 
 from mdha import InputError
 from mdha.runtime import load
-from mdha.runtime.server.chat import render_chat
 from mdha.runtime.server.schemas import ChatMessage
+from mdha.runtime.text.chat_template import render_chat
 from tests.server.conftest import metric, serving
 from tests.support import models
 from tests.support.models import close, ids

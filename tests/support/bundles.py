@@ -6,7 +6,7 @@ import sys
 
 import onnx_ir as ir
 
-from mdha.runtime.bundle import open_bundle, seal
+from mdha.runtime.bundle.files import open_bundle, seal
 from mdha.runtime.graph.editing import read_graph
 
 

@@ -13,8 +13,8 @@ import numpy as np
 import tensorrt_rtx as real
 
 from mdha.export.tensorrt.network import parse_graph
-from mdha.runtime.bundle import open_bundle
-from mdha.runtime.engines import profiles, read_records
+from mdha.runtime.bundle.engine_records import profiles, read_records
+from mdha.runtime.bundle.files import open_bundle
 from tests.support.replay import Replay
 
 LOGGER = real.Logger(real.Logger.ERROR)

@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from mdha.runtime.sampling import Sampler, Sampling, likeliest, log_sum_exp
-from mdha.runtime.text import TextStream
+from mdha.runtime.engine.sampler import Sampler, Sampling, likeliest, log_sum_exp
+from mdha.runtime.text.detokenizer import TextStream
 
 FinishReason = Literal["stop", "length"]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from mdha.errors import UnavailableError
 from mdha.runtime.backends import NAMES, open_backend
-from mdha.runtime.bundle import open_bundle
+from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.model import Model
 from mdha.runtime.parity.cases import load_cases
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from mdha.errors import InputError
 from mdha.runtime.backends.base import Arrays, Backend, Bindings
-from mdha.runtime.banks import Bank, empty_banks
-from mdha.runtime.memory import Buffer, View, dense
-from mdha.runtime.step_inputs import StepInputs
+from mdha.runtime.state.buffers import Bank, empty_banks
+from mdha.runtime.state.memory import Buffer, View, dense
+from mdha.runtime.state.step_inputs import StepInputs
 
 Outputs = dict[str, np.ndarray]
 

@@ -8,7 +8,7 @@ import numpy as np
 from mdha.runtime.backends.base import Backend
 from mdha.runtime.parity.cases import Case, Results
 from mdha.runtime.parity.recorder import Recorder
-from mdha.runtime.pool import Pool
+from mdha.runtime.state.pool import Pool
 
 
 def run_cases(backend: Backend, cases: list[Case]) -> Iterator[Results]:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mdha.errors import BackendError, InputError, MdhaError
-from mdha.runtime.drafts import Drafter
-from mdha.runtime.pool import Pool, Slot, Snapshot
-from mdha.runtime.prefix_cache import BLOCK, PrefixCache
-from mdha.runtime.request import Request, Update
+from mdha.runtime.engine.request import Request, Update
+from mdha.runtime.engine.speculation import Drafter
+from mdha.runtime.state.pool import Pool, Slot, Snapshot
+from mdha.runtime.state.prefix_cache import BLOCK, PrefixCache
 
 
 @dataclass(eq=False)

@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from typing import Any
 
-from mdha.runtime.bundle import open_bundle
-from mdha.runtime.engines import read_records
+from mdha.runtime.bundle.engine_records import read_records
+from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.graph.editing import read_graph
 from mdha.runtime.parity.self_check import verdicts
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 import numpy as np
 
 from mdha.runtime.backends.base import Backend, Bound
-from mdha.runtime.manifest import StateSpec
-from mdha.runtime.memory import Buffer, Memory, View, aligned
+from mdha.runtime.bundle.manifest import StateSpec
+from mdha.runtime.state.memory import Buffer, Memory, View, aligned
 
 
 class Bank:

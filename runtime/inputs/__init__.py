@@ -1,0 +1,1 @@
+"""A stateless model's inputs: named arrays and images."""

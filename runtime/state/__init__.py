@@ -1,0 +1,1 @@
+"""The KV cache and the convolution state: slots, the prefix cache and device memory."""

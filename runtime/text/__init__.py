@@ -1,0 +1,1 @@
+"""Text in and out: the tokenizer, the streaming detokenizer and the chat template."""
