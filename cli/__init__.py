@@ -1,10 +1,13 @@
 """The `mdha` command. Commands import what they need when they run, so that `--help` is quick."""
 
+import importlib
 import io
 import os
 import sys
 
 from mdha.errors import MdhaError, ParityError
+
+_COMMANDS = ("export", "build", "train", "verify", "generate", "run", "bench", "serve", "inspect")
 
 
 def main() -> None:
@@ -12,7 +15,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from mdha.cli import making, running, telling  # noqa: F401  (importing registers their commands)
+    for command in _COMMANDS:  # Importing a module registers its commands.
+        importlib.import_module(f"{__name__}.{command}")
     from mdha.cli.options import app
 
     try:

@@ -3,8 +3,12 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from mdha._progress import Progress
+
+if TYPE_CHECKING:
+    from mdha.runtime import Model
 
 
 @contextmanager
@@ -52,3 +56,9 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def say_backend(model: "Model", asked: str) -> None:
+    """After the input was accepted, so that a refusal is one line."""
+    if asked == "auto":
+        say(f"auto chose the {model.backend} back end ({model.backend_reason})")

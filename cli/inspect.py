@@ -1,4 +1,4 @@
-"""Commands that describe a bundle or this machine."""
+"""`mdha inspect` and `mdha doctor`: what a bundle holds, and what this machine has."""
 
 import json
 from typing import Any

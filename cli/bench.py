@@ -1,0 +1,39 @@
+"""`mdha bench`: the speed of each back end."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from mdha.cli.options import (
+    BackendName,
+    BundlePath,
+    Device,
+    Json,
+    Threads,
+    app,
+)
+from mdha.cli.terminal import say
+
+
+@app.command()
+def bench(
+    bundle: BundlePath,
+    backend: Annotated[BackendName, typer.Option(help="auto times each one that this machine has.")] = "auto",
+    context: Annotated[int, typer.Option(min=1, help="Prompt tokens, up to the bundle's limit.")] = 128,
+    tokens: Annotated[int, typer.Option(min=1, help="Decode steps after the prompt.")] = 64,
+    as_json: Json = False,
+    threads: Threads = None,
+    device: Device = 0,
+) -> None:
+    """Time prefill and decode, or a stateless model's run."""
+    from mdha.runtime.engine.timing import time_backends
+
+    found = time_backends(bundle, backend, context, tokens, threads, device)
+    if as_json:
+        print(json.dumps(found, indent=1))
+        return
+    for name, figures in found["backends"].items():
+        print(f"{name}: " + ", ".join(f"{key.replace('_', ' ')} {value:,.5g}" for key, value in figures.items()))
+    for name, reason in found["unavailable"].items():
+        say(f"{name}: not timed ({reason})")

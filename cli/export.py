@@ -1,0 +1,51 @@
+"""`mdha export`: a model to a verified bundle."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from mdha.cli.options import Heads, Json, ReportFile, Tolerances, app, parse_tolerances
+from mdha.cli.parity_report import showing_parity
+from mdha.cli.terminal import progress_bar, say
+
+
+@app.command()
+def export(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="demo, a checkpoint folder, a labml-nn file, hf:NAME, random:PRESET or package.module:function.",
+        ),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="BUNDLE", help="The folder to write.")],
+    precision: Literal["fp32", "fp16", "bf16", "int8", "int4", "fp8"] = "fp32",
+    max_length: Annotated[int | None, typer.Option(help="[default: the model's own, up to 4096]")] = None,
+    max_batch: Annotated[int, typer.Option(help="Rows in one step.")] = 16,
+    heads: Heads = None,
+    calibration: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Your text or .npz arrays, below fp32.")
+    ] = None,
+    tolerance: Tolerances = None,
+    as_json: Json = False,
+    report: ReportFile = None,
+) -> None:
+    """Export a model to an ONNX bundle, and check it against the model."""
+    from mdha import export as pipeline
+
+    with showing_parity(as_json, report) as show, progress_bar() as progress:
+        show(
+            pipeline.export(
+                source,
+                output,
+                precision,
+                max_length=max_length,
+                max_batch=max_batch,
+                heads=heads,
+                calibration=calibration,
+                tolerances=parse_tolerances(tolerance),
+                progress=progress,
+            )
+        )
+    say(f"Wrote {output}")

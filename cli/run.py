@@ -1,0 +1,57 @@
+"""`mdha run`: a stateless model on a file."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mdha.cli.options import (
+    Backend,
+    BundlePath,
+    Device,
+    Json,
+    Threads,
+    app,
+)
+from mdha.cli.terminal import print_table, say_backend
+from mdha.errors import InputError
+
+
+@app.command()
+def run(
+    bundle: BundlePath,
+    file: Annotated[Path, typer.Argument(metavar="INPUT", help="An image, or named arrays in an .npz file.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz.")] = None,
+    as_json: Json = False,
+    backend: Backend = "auto",
+    threads: Threads = None,
+    device: Device = 0,
+) -> None:
+    """Run a stateless model. A classifier prints its five likeliest labels."""
+    import numpy as np
+
+    from mdha.runtime import load
+    from mdha.runtime.engine.sampler import likeliest, log_sum_exp
+    from mdha.runtime.inputs.arrays import read_inputs
+
+    if output is not None and output.resolve() == file.resolve():
+        raise InputError("--output would overwrite the input; choose another file")
+    with load(bundle, backend, threads=threads, device=device) as model:
+        results, manifest = model.run(**read_inputs(file, model._manifest)), model._manifest
+        say_backend(model, backend)
+    if output is not None:
+        with output.open("wb") as stream:
+            np.savez(stream, allow_pickle=False, **results)
+    if as_json:
+        print(json.dumps({name: array.tolist() for name, array in results.items()}))
+    elif manifest.classifies:
+        for index, scores in enumerate(results["scores"]):
+            chances = np.exp(scores - log_sum_exp(scores))
+            print(end="\n" * bool(index))
+            print_table((f"{chances[i]:.4f}", manifest.config["labels"][i]) for i in likeliest(scores, 5))
+    else:
+        for name, array in results.items():
+            print(f"{name} {array.dtype} {list(array.shape)}")
+            if output is None:
+                print(np.array2string(array, precision=4, threshold=200))

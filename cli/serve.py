@@ -1,0 +1,49 @@
+"""`mdha serve`: the HTTP server."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mdha.cli.options import (
+    Backend,
+    Device,
+    Speculate,
+    Threads,
+    app,
+)
+
+
+@app.command()
+def serve(
+    bundles: Annotated[list[Path], typer.Argument(metavar="BUNDLE...", help="Each is named after its folder.")],
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    backend: Backend = "auto",
+    max_body_mib: Annotated[float, typer.Option(help="The largest request body.")] = 8,
+    max_queue: Annotated[int, typer.Option(help="Requests that may wait, per model.")] = 128,
+    request_timeout: Annotated[float, typer.Option(help="Seconds that one request may take.")] = 300,
+    state_mib: Annotated[
+        float | None, typer.Option(help="State memory per model. [default: --max-batch sequences]")
+    ] = None,
+    prefix_cache_mib: Annotated[
+        int | None, typer.Option(help="Per model; 0 turns it off. [default: 8 sequences, up to 1024]")
+    ] = None,
+    speculate: Speculate = False,
+    threads: Threads = None,
+    device: Device = 0,
+) -> None:
+    """Serve bundles over the OpenAI API and the Open Inference Protocol. MDHA_API_KEY sets a key."""
+    from mdha.runtime.server import app as server
+    from mdha.runtime.server.settings import settings_from
+
+    options = {
+        "bundles": bundles,
+        "backend": backend,
+        "threads": threads,
+        "device": device,
+        "speculate": speculate,
+    }
+    limits = {"max_body_mib": max_body_mib, "max_queue": max_queue, "request_timeout": request_timeout}
+    memory = {"state_mib": state_mib, "prefix_cache_mib": prefix_cache_mib}
+    server.serve(settings_from({**options, **limits, **memory}), host, port)

@@ -1,0 +1,49 @@
+"""`mdha verify`: the parity gate, again."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mdha.cli.options import (
+    Backend,
+    BundlePath,
+    Device,
+    Json,
+    ReportFile,
+    Threads,
+    Tolerances,
+    app,
+    parse_tolerances,
+)
+from mdha.cli.parity_report import showing_parity
+from mdha.cli.terminal import progress_bar, say
+
+
+@app.command()
+def verify(
+    bundle: BundlePath,
+    backend: Backend = "auto",
+    source: Annotated[str | None, typer.Option(help="Compute the references anew from this SOURCE.")] = None,
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="With --source: your own text, image or .npz arrays.")
+    ] = None,
+    tolerance: Tolerances = None,
+    as_json: Json = False,
+    report: ReportFile = None,
+    polygraphy: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Also write recorded cases for `polygraphy run`.")
+    ] = None,
+    threads: Threads = None,
+    device: Device = 0,
+) -> None:
+    """Check a bundle's graph and a back end against the source model's recorded results."""
+    from mdha.export import assert_parity
+
+    with showing_parity(as_json, report) as show, progress_bar() as progress:
+        options = {"tolerances": parse_tolerances(tolerance), "threads": threads, "device": device}
+        show(assert_parity(bundle, source, backend=backend, inputs=inputs, progress=progress, **options))
+    if polygraphy is not None:
+        from mdha.export.verification.polygraphy_cases import write_polygraphy_cases
+
+        say(f"Repeat them with: {write_polygraphy_cases(bundle, polygraphy)}")
