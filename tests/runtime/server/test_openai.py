@@ -8,7 +8,7 @@ from mdha import InputError
 from mdha.runtime import load
 from mdha.runtime.server.schemas import ChatMessage
 from mdha.runtime.text.chat_template import render_chat
-from tests.server.conftest import metric, serving
+from tests.runtime.server.conftest import metric, serving
 from tests.support import models
 from tests.support.models import close, ids
 

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from mdha.runtime import load
-from tests.server.conftest import eventually
+from tests.runtime.server.conftest import eventually
 
 
 def test_two_replicas_stream_and_survive_the_loss_of_one(chat, monkeypatch):
@@ -18,7 +18,7 @@ def test_two_replicas_stream_and_survive_the_loss_of_one(chat, monkeypatch):
     from ray import serve
     from ray._common.utils import import_attr
 
-    (config,) = yaml.safe_load((Path(__file__).parents[2] / "deploy" / "ray-serve.yaml").read_text())["applications"]
+    (config,) = yaml.safe_load((Path(__file__).parents[3] / "deploy" / "ray-serve.yaml").read_text())["applications"]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with load(chat, "cpu") as local:

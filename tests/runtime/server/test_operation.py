@@ -14,7 +14,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.server.conftest import eventually, metric, serving
+from tests.runtime.server.conftest import eventually, metric, serving
 from tests.support.bundles import mdha
 
 

@@ -7,7 +7,7 @@ import torch
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from tests.server.conftest import eventually, metric, serving
+from tests.runtime.server.conftest import eventually, metric, serving
 from tests.support import models
 from tests.support.models import close, ids
 
