@@ -48,9 +48,9 @@ def export(
     progress("Loading the model", 0, 0)
     from mdha.export.quantization.precision import reduce_precision
     from mdha.export.trace.canonical import describe_convolutions, write_graph
-    from mdha.export.trace.selection import subject_for
+    from mdha.export.trace.selection import adapter_for
 
-    subject = subject_for(
+    adapter = adapter_for(
         model,
         example_inputs=example_inputs,
         dynamic_axes=dynamic_axes,
@@ -60,15 +60,15 @@ def export(
         heads=heads,
     )
     progress("Tracing", 0, 0)
-    graphs = subject.trace()
+    graphs = adapter.trace()
     manifest = Manifest(
-        kind=subject.kind,
+        kind=adapter.kind,
         source=_describe(model),
-        config=subject.config,
+        config=adapter.config,
         precision=precision,
-        limits=subject.limits,
+        limits=adapter.limits,
         graphs={name: graph.spec for name, graph in graphs.items()},
-        state=subject.state(),
+        state=adapter.state(),
         tolerances=dict(tolerances or {}),
         tools=versions("torch", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu"),
     )
@@ -76,14 +76,14 @@ def export(
         progress("Writing the graph", 0, 0)
         for graph in graphs.values():
             write_graph(graph.model, folder / graph.spec.file)
-        manifest.notes = [*subject.notes, describe_convolutions([graph.model for graph in graphs.values()])]
+        manifest.notes = [*adapter.notes, describe_convolutions([graph.model for graph in graphs.values()])]
         if precision != "fp32":
-            data = subject.cases_from(Path(calibration), manifest) if calibration else subject.calibration()
+            data = adapter.cases_from(Path(calibration), manifest) if calibration else adapter.calibration()
             reduce_precision(Bundle(folder, manifest), data, progress)
-        cases = subject.record(subject.cases(), progress)
+        cases = adapter.record(adapter.cases(), progress)
         report = run_gate(Bundle(folder, manifest), cases, progress).require("; no bundle was written")
         save_cases(folder, cases)
-        subject.write_files(folder)
+        adapter.write_files(folder)
         manifest.parity = _summary(report)
         seal(folder, manifest)
     return report

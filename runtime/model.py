@@ -16,7 +16,7 @@ from mdha.runtime.backends import open_backend
 from mdha.runtime.backends.base import Backend
 from mdha.runtime.bundle.files import Bundle, open_bundle
 from mdha.runtime.engine.request import FinishReason, Request, Update
-from mdha.runtime.engine.sampler import Sampling, stop_strings
+from mdha.runtime.engine.sampler import SamplingParams, stop_strings
 from mdha.runtime.engine.scheduler import Scheduler
 from mdha.runtime.inputs.arrays import checked
 from mdha.runtime.state.pool import Pool, Slot
@@ -206,7 +206,7 @@ class Model(_Closing):
         """What `generate` gives for each prompt, decoded together."""
         if isinstance(prompts, str):
             raise InputError("generate_batch takes a list of prompts; for one prompt use generate")
-        settings = Sampling(max_tokens, temperature, top_k, top_p, seed, stop_strings(stop))
+        settings = SamplingParams(max_tokens, temperature, top_k, top_p, seed, stop_strings(stop))
         requests = [self._request(prompt, settings) for prompt in prompts]
         updates: dict[Request, list[Update]] = {request: [] for request in requests}
         for request, update in self._follow(requests):
@@ -232,7 +232,7 @@ class Model(_Closing):
         stop: Stop = None,
     ) -> Iterator[Any]:
         """Yields `generate`'s text as it is decoded, in whole characters. Without a tokenizer it yields ids."""
-        request = self._request(prompt, Sampling(max_tokens, temperature, top_k, top_p, seed, stop_strings(stop)))
+        request = self._request(prompt, SamplingParams(max_tokens, temperature, top_k, top_p, seed, stop_strings(stop)))
         if self._tokenizer is None:
             return (update.token for _, update in self._follow([request]) if update.token is not None)
         return (update.text for _, update in self._follow([request]) if update.text)
@@ -252,7 +252,7 @@ class Model(_Closing):
             raise InputError(f"this bundle holds a stateless model ({self._manifest.kind}); use run instead")
         return self._scheduler
 
-    def _request(self, prompt: Any, settings: Sampling, add_special_tokens: bool = True) -> Request:
+    def _request(self, prompt: Any, settings: SamplingParams, add_special_tokens: bool = True) -> Request:
         limit, config = self._decoding().pool.max_length, self._manifest.config
         source, context = None, []
         if self._manifest.kind == "encoder_decoder":

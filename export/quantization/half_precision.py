@@ -35,7 +35,7 @@ def _is_weight(value: ir.Value) -> bool:
     return value.is_initializer()
 
 
-class Halving:
+class HalfPrecision:
     """`peaks` has each computed tensor's largest measured size. `state` names the inputs that are state."""
 
     def __init__(self, model: ir.Model, dtype: ir.DataType, peaks: dict[str, float], state: set[str]) -> None:

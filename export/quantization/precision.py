@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from mdha._progress import Progress
 from mdha.export.quantization.calibration import activation_peaks, activation_statistics
-from mdha.export.quantization.half_precision import Halving, floats_of
-from mdha.export.quantization.quantize import quantise
+from mdha.export.quantization.half_precision import HalfPrecision, floats_of
+from mdha.export.quantization.quantize import quantize
 from mdha.export.quantization.smoothing import condition_inputs, find_matrices, split_gemms
 from mdha.export.trace.canonical import write_graph
 from mdha.runtime.bundle.files import Bundle
@@ -39,7 +39,7 @@ def reduce_precision(bundle: Bundle, data: list[Case], progress: Progress) -> No
     if rounds:
         budget = _BUDGET_SHARE * tolerances_for(manifest.precision, manifest.tolerances).kl
         with _editing(bundle) as models:
-            manifest.notes += quantise(bundle, find_matrices(models), moments, data[:held], budget, progress)
+            manifest.notes += quantize(bundle, find_matrices(models), moments, data[:held], budget, progress)
     if manifest.precision in _HALVES:
         _halve(bundle, data, _HALVES[manifest.precision])
 
@@ -52,7 +52,7 @@ def _halve(bundle: Bundle, data: list[Case], dtype: ir.DataType) -> None:
         state = {spec.name for spec in manifest.state}
         for graph, model in models.items():
             own = {name: peak for (owner, name), peak in peaks.items() if owner == graph}
-            wide = Halving(model, dtype, own, state).apply()
+            wide = HalfPrecision(model, dtype, own, state).apply()
             manifest.notes += [f"{name} reaches {peak:.3g}, so it stays in fp32" for name, peak in wide.items()]
         types = {value.name: value.dtype for value in models["model"].graph.inputs}
         for spec in manifest.state:

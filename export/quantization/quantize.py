@@ -18,7 +18,7 @@ from mdha.runtime.parity.cases import Case
 _WIDER = {"int4": "int8", "int8": "float", "fp8": "float"}
 
 
-def quantise(
+def quantize(
     bundle: Bundle,
     matrices: list[Matrix],
     moments: dict[Key, Moments],

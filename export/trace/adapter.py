@@ -22,7 +22,7 @@ class Traced:
     spec: GraphSpec
 
 
-class Subject(ABC):
+class Adapter(ABC):
     kind: Kind
     config: dict[str, Any]
     limits: Limits

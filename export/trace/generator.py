@@ -1,4 +1,4 @@
-"""Decoders and encoder-decoders as subjects of the pipeline."""
+"""Decoders and encoder-decoders as adapters of the pipeline."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError, MdhaError, brief
-from mdha.export.trace.adapter import Subject, Traced, length_limit
+from mdha.export.trace.adapter import Adapter, Traced, length_limit
 from mdha.export.trace.step_graph import state_specs, trace_encoder, trace_step
 from mdha.export.trace.tracing import evaluating
 from mdha.export.verification.corpus import Corpus, read_sequences
@@ -50,7 +50,7 @@ def observed(model: Architecture, observer: Observer) -> Iterator[None]:
         model._observer = None
 
 
-class DecodingSubject(Subject):
+class GeneratorAdapter(Adapter):
     """`original`, if given, is the user's own module: the logits are then held to it."""
 
     def __init__(

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError
-from mdha.export.trace.adapter import Subject
+from mdha.export.trace.adapter import Adapter
 from mdha.export.trace.examples import DynamicAxes
-from mdha.export.trace.generator import DecodingSubject
-from mdha.export.trace.stateless import EncoderSubject, ModuleSubject, VisionSubject
+from mdha.export.trace.generator import GeneratorAdapter
+from mdha.export.trace.stateless import EncoderAdapter, ModuleAdapter, VisionAdapter
 from mdha.models.decoder import LanguageModel
 from mdha.models.encoder import Encoder
 from mdha.models.sources import call_factory, is_factory, load_model
 from mdha.models.vision import VisionTransformer
 
 
-def subject_for(
+def adapter_for(
     model: Any,
     *,
     example_inputs: Mapping[str, Tensor] | None = None,
@@ -28,7 +28,7 @@ def subject_for(
     max_length: int | None,
     max_batch: int,
     heads: int | None = None,
-) -> Subject:
+) -> Adapter:
     if is_factory(model):
         model, example_inputs = call_factory(model)
     elif isinstance(model, str | os.PathLike):
@@ -37,15 +37,15 @@ def subject_for(
         raise InputError(f"expected a torch module or a SOURCE, not {type(model).__name__}")
     model = _in_fp32_on_cpu(getattr(model, "_orig_mod", model))
     if isinstance(model, LanguageModel) and example_inputs is None:
-        return DecodingSubject(model, reference, max_length, max_batch)
+        return GeneratorAdapter(model, reference, max_length, max_batch)
     if reference is not None:
         raise InputError("reference= goes with a Decoder or an EncoderDecoder, and without example_inputs")
     if example_inputs is not None:
-        return ModuleSubject(model, example_inputs, dynamic_axes, max_length, max_batch)
+        return ModuleAdapter(model, example_inputs, dynamic_axes, max_length, max_batch)
     if isinstance(model, Encoder):
-        return EncoderSubject(model, max_length, max_batch)
+        return EncoderAdapter(model, max_length, max_batch)
     if isinstance(model, VisionTransformer):
-        return VisionSubject(model, max_batch)
+        return VisionAdapter(model, max_batch)
     raise InputError(f"to export a {type(model).__name__}, pass example_inputs: a dict of tensors by argument name")
 
 

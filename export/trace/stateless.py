@@ -1,4 +1,4 @@
-"""Encoders, vision models and users' own modules as subjects of the pipeline."""
+"""Encoders, vision models and users' own modules as adapters of the pipeline."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError, brief
-from mdha.export.trace.adapter import DEFAULT_MAX_LENGTH, Subject, Traced, length_limit
+from mdha.export.trace.adapter import DEFAULT_MAX_LENGTH, Adapter, Traced, length_limit
 from mdha.export.trace.examples import DynamicAxes, Examples, fresh_copy, named_outputs
 from mdha.export.trace.generator import observed
 from mdha.export.trace.masks import zero_fully_masked_rows
@@ -69,7 +69,7 @@ class _Staged(nn.Module):
         return self.model._run(tensors[0], _NamingMixer(tensors[0], tensors[1] if len(tensors) > 1 else None))
 
 
-class _OurSubject(Subject):
+class _OurAdapter(Adapter):
     def __init__(self, model: Encoder | VisionTransformer, output: str, limits: Limits) -> None:
         self._model, self._output, self.limits = model, output, limits
         self.config, self.notes = model.config.model_dump(mode="json"), []
@@ -90,7 +90,7 @@ class _OurSubject(Subject):
         return recorder.results()
 
 
-class EncoderSubject(_OurSubject):
+class EncoderAdapter(_OurAdapter):
     kind = "encoder"
 
     def __init__(self, model: Encoder, max_length: int | None, max_batch: int) -> None:
@@ -140,7 +140,7 @@ class EncoderSubject(_OurSubject):
         return Case(name, inputs={"tokens": tokens, "padding_mask": padding})
 
 
-class VisionSubject(_OurSubject):
+class VisionAdapter(_OurAdapter):
     kind = "vision"
 
     def __init__(self, model: VisionTransformer, max_batch: int) -> None:
@@ -188,7 +188,7 @@ class _ByName(nn.Module):
         return list(named_outputs(self.model(**dict(zip(self.names, tensors, strict=True)))).values())
 
 
-class ModuleSubject(Subject):
+class ModuleAdapter(Adapter):
     kind = "module"
 
     def __init__(

@@ -102,12 +102,12 @@ def assert_parity(bundle: str | os.PathLike[str], source: Any = None, **options:
 def _fresh_cases(
     bundle: Bundle, source: Any, inputs: Any, example_inputs: Any, reference: Any, progress: Progress
 ) -> list[Case]:
-    from mdha.export.trace.selection import subject_for
+    from mdha.export.trace.selection import adapter_for
 
     manifest = bundle.manifest
     specs = manifest.graphs["model"].inputs
     axes = {x.name: {i: axis for i, axis in enumerate(x.shape) if isinstance(axis, str)} for x in specs}
-    subject = subject_for(
+    adapter = adapter_for(
         source,
         example_inputs=example_inputs,
         dynamic_axes=axes if manifest.kind == "module" else None,
@@ -116,9 +116,9 @@ def _fresh_cases(
         max_batch=manifest.limits.max_batch,
         heads=manifest.config.get("heads") if Path(str(source)[:255]).is_file() else None,
     )
-    theirs, ours = subject.config | {"kind": subject.kind}, manifest.config | {"kind": manifest.kind}
+    theirs, ours = adapter.config | {"kind": adapter.kind}, manifest.config | {"kind": manifest.kind}
     for name in ("kind", "vocab_size", "output", "labels", "image_size", "channels"):
         if theirs.get(name) != ours.get(name):
             raise InputError(f"the source is not this bundle's model: they differ in {name}")
-    cases = subject.cases() if inputs is None else subject.cases_from(Path(inputs), manifest)
-    return subject.record(cases, progress)
+    cases = adapter.cases() if inputs is None else adapter.cases_from(Path(inputs), manifest)
+    return adapter.record(cases, progress)

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from mdha.runtime.engine.sampler import Sampler, Sampling, likeliest, log_sum_exp
+from mdha.runtime.engine.sampler import Sampler, SamplingParams, likeliest, log_sum_exp
 from mdha.runtime.text.detokenizer import TextStream
 
 FinishReason = Literal["stop", "length"]
@@ -32,7 +32,7 @@ class Update:
 class Request:
     prompt: list[int]
     source: list[int] | None
-    settings: Sampling
+    settings: SamplingParams
     room: int
     """How many tokens it may generate."""
     eos_ids: frozenset[int]

@@ -17,7 +17,7 @@ class NonFiniteError(BackendError):
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int = 64
     temperature: float = 0.0
     top_k: int | None = None
@@ -47,14 +47,14 @@ class Sampling:
 
 
 def stop_strings(stop: Any) -> tuple[str, ...]:
-    """None, one string or several, as `Sampling` takes and checks them."""
+    """None, one string or several, as `SamplingParams` takes and checks them."""
     return () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
 
 
 class Sampler:
     """One request's choices. It has its own generator, so a seed means the same in any batch."""
 
-    def __init__(self, settings: Sampling) -> None:
+    def __init__(self, settings: SamplingParams) -> None:
         self._settings = settings
         if settings.temperature:
             self._random = np.random.default_rng(None if settings.seed is None else int(settings.seed) % 2**64)

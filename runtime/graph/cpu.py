@@ -13,14 +13,14 @@ from mdha.runtime.graph.composites import DOMAIN, expand, lift
 from mdha.runtime.graph.editing import Builder, attributes_of, inputs_of, made_by, nodes_of, tidy
 from mdha.runtime.graph.emulation import emulate_narrow_floats
 from mdha.runtime.graph.integer import fuse_integer_products, gather_integer_rows
-from mdha.runtime.graph.matmuls import products_of
+from mdha.runtime.graph.matmuls import matmuls_of
 from mdha.runtime.graph.native import native_convolutions, native_products
 
 
 def lower_for_cpu(model: ir.Model, arena: native.Arena | None, keep: Collection[str] = ()) -> dict[str, int]:
     """With an `arena`, mdha's own operators are used where they apply. The stages named in `keep` stay visible."""
     lift(model)
-    integers = sum(site.bits < 32 for site in products_of(model))
+    integers = sum(site.bits < 32 for site in matmuls_of(model))
     packed = native_products(model, arena) if arena else 0
     tidy(model)
     fuse_integer_products(model, quantise_activations=True)
@@ -105,7 +105,7 @@ def _layout(attention: ir.Node) -> ir.Node | None:
 
 def fuse_transposed_weights(model: ir.Model) -> int:
     """MatMul(x, Transpose(tied weight)) -> FusedMatMul, which spares a transposed copy."""
-    sites = [site for site in products_of(model) if site.transposed]
+    sites = [site for site in matmuls_of(model) if site.transposed]
     for site in sites:
         op = Builder()
         op.replace(site.product, [op("com.microsoft::FusedMatMul", site.x, *site.weights, transB=1)])

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from mdha.runtime.graph.editing import Builder, add_weight, array_of, attributes_of, inputs_of, made_by, nodes_of
-from mdha.runtime.graph.matmuls import products_of
+from mdha.runtime.graph.matmuls import matmuls_of
 
 
 def fuse_integer_products(model: ir.Model, quantise_activations: bool) -> int:
@@ -12,7 +12,7 @@ def fuse_integer_products(model: ir.Model, quantise_activations: bool) -> int:
 
     Activations are quantised per row and block, so a row never depends on its batch neighbours.
     """
-    sites = [site for site in products_of(model) if site.bits < 32]
+    sites = [site for site in matmuls_of(model) if site.bits < 32]
     for site in sites:
         codes, scales = (x if site.transposed else x.T for x in map(array_of, site.weights))
         block = site.block or 32

@@ -11,7 +11,7 @@ _BITS = {ir.DataType.FLOAT: 32, ir.DataType.INT8: 8, ir.DataType.INT4: 4}
 
 
 @dataclass
-class Product:
+class MatMul:
     product: ir.Node
     last: ir.Node
     """The MatMul, or the Add of its bias."""
@@ -30,7 +30,7 @@ class Product:
         return self.product.inputs[0]
 
 
-def products_of(model: ir.Model) -> Iterator[Product]:
+def matmuls_of(model: ir.Model) -> Iterator[MatMul]:
     for node in nodes_of(model, "MatMul"):
         transpose = made_by(node.inputs[1], "Transpose")
         weights = inputs_of(transpose)[:1] if transpose else inputs_of(node)[1:]
@@ -51,4 +51,4 @@ def products_of(model: ir.Model) -> Iterator[Product]:
                 last, bias = add, other
         bits = _BITS[weights[0].dtype]
         if (bits == 32) == (dequantise is None) and weights[-1].dtype == ir.DataType.FLOAT:
-            yield Product(node, last, weights, bias, transposed, inputs, outputs, bits, settings.get("block_size"))
+            yield MatMul(node, last, weights, bias, transposed, inputs, outputs, bits, settings.get("block_size"))

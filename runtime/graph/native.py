@@ -10,14 +10,14 @@ import onnx_ir as ir
 from mdha.plugins import native
 from mdha.runtime.graph.composites import DOMAIN
 from mdha.runtime.graph.editing import Builder, array_of, attributes_of, inputs_of, made_by, nodes_of, only_consumer
-from mdha.runtime.graph.matmuls import Product, products_of
+from mdha.runtime.graph.matmuls import MatMul, matmuls_of
 
 WEIGHTS = "mdha.weights"
 
 
 def native_products(model: ir.Model, arena: native.Arena) -> int:
     """MatMul, with its DequantizeLinear, bias and squared ReLU -> one operator on packed weights in `arena`."""
-    sites = [x for x in products_of(model) if x.bits == 32 or (x.block and x.block % 16 == x.inputs % x.block == 0)]
+    sites = [x for x in matmuls_of(model) if x.bits == 32 or (x.block and x.block % 16 == x.inputs % x.block == 0)]
     for site in sites:
         sizes = {"columns": site.outputs, "block": site.block or 0, "bits": site.bits}
         offset = arena.reserve(site.inputs, **sizes, read=partial(_read, site))
@@ -70,7 +70,7 @@ def _squared_relu_of(value: ir.Value) -> ir.Node | None:
     return square if square and square.inputs[0] is square.inputs[1] else None
 
 
-def _read(site: Product) -> list[np.ndarray]:
+def _read(site: MatMul) -> list[np.ndarray]:
     """Through a mapping of their own, which goes with the arrays, so that loading holds one matrix twice at most."""
     arrays = []
     for tensor in (value.const_value for value in site.weights):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from mdha.errors import invalid_fields
-from mdha.runtime.engine.sampler import Sampling, stop_strings
+from mdha.runtime.engine.sampler import SamplingParams, stop_strings
 from mdha.runtime.server.settings import ApiError
 
 Alternatives = Annotated[int, Field(ge=0, le=20)]
@@ -63,9 +63,9 @@ class Generation(Body):
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None
 
-    def sampling(self, max_tokens: int, logprobs: int | None) -> Sampling:
+    def sampling(self, max_tokens: int, logprobs: int | None) -> SamplingParams:
         stop = stop_strings(self.stop)
-        return Sampling(max_tokens, self.temperature, self.top_k, self.top_p, self.seed, stop, logprobs)
+        return SamplingParams(max_tokens, self.temperature, self.top_k, self.top_p, self.seed, stop, logprobs)
 
 
 class CompletionBody(Generation):

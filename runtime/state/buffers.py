@@ -10,7 +10,7 @@ from mdha.runtime.bundle.manifest import StateSpec
 from mdha.runtime.state.memory import Buffer, Memory, View, aligned
 
 
-class Bank:
+class StateBuffer:
     """State tensors of one shape and kind in one buffer, [tensor, slot, ...], so that one copy serves all."""
 
     def __init__(self, specs: list[StateSpec], dtype: np.dtype, memory: Memory, slots: int) -> None:
@@ -20,8 +20,8 @@ class Bank:
         self._pitch = aligned(slots * self.slot_bytes)
         self.buffer: Buffer = memory.allocate(len(specs) * self._pitch)
 
-    def like(self, slots: int) -> "Bank":
-        return Bank(self.specs, self.dtype, self.memory, slots)
+    def like(self, slots: int) -> "StateBuffer":
+        return StateBuffer(self.specs, self.dtype, self.memory, slots)
 
     def slots(self, first: int, count: int) -> View:
         """Whole neighbouring slots."""
@@ -54,8 +54,8 @@ class Bank:
         self.memory.free(self.buffer)
 
 
-def empty_banks(backend: Backend) -> list[Bank]:
+def empty_buffers(backend: Backend) -> list[StateBuffer]:
     groups: dict[object, list[StateSpec]] = defaultdict(list)
     for spec in backend.manifest.state:
         groups[spec.update, spec.dtype, *spec.shape].append(spec)
-    return [Bank(specs, backend.state_dtype(specs[0]), backend.memory, 0) for specs in groups.values()]
+    return [StateBuffer(specs, backend.state_dtype(specs[0]), backend.memory, 0) for specs in groups.values()]

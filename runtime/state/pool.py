@@ -9,7 +9,7 @@ import numpy as np
 
 from mdha.errors import InputError
 from mdha.runtime.backends.base import Arrays, Backend, Bindings
-from mdha.runtime.state.buffers import Bank, empty_banks
+from mdha.runtime.state.buffers import StateBuffer, empty_buffers
 from mdha.runtime.state.memory import Buffer, View, dense
 from mdha.runtime.state.step_inputs import StepInputs
 
@@ -50,7 +50,7 @@ class Pool:
         assert limits.max_length and limits.max_chunk
         self.backend, self.lock = backend, threading.RLock()
         self.max_length, self.max_chunk = limits.max_length, limits.max_chunk
-        self._banks = empty_banks(backend)
+        self._banks = empty_buffers(backend)
         self.slot_bytes = sum(bank.slot_bytes * len(bank.specs) for bank in self._banks)
         self.max_slots = limits.max_batch if state_bytes is None else state_bytes // self.slot_bytes
         if self.max_slots < 1:
@@ -60,7 +60,7 @@ class Pool:
         self._slots: list[Slot] = []
         self._released: deque[Slot] = deque()
         self._capacity = 0
-        self._staging: dict[Bank, tuple[Bank, Bank]] = {}
+        self._staging: dict[StateBuffer, tuple[StateBuffer, StateBuffer]] = {}
         self._bindings: dict[tuple[int, int], Bindings] = {}
         self._swapped: dict[tuple[int, int], Bindings] = {}
         self._closed = False
@@ -168,11 +168,11 @@ class Pool:
     def _views(self, slot: Slot, start: int, stop: int) -> list[View]:
         return [bank.tokens(slot.index, start, stop) for bank in self._banks if bank.update != "constant"]
 
-    def _used(self, bank: Bank, slot: Slot, index: int | None = None) -> View:
+    def _used(self, bank: StateBuffer, slot: Slot, index: int | None = None) -> View:
         length = slot.source_length if bank.update == "constant" else slot.length
         return bank.tokens(slot.index if index is None else index, 0, length)
 
-    def _clear(self, bank: Bank, index: int) -> None:
+    def _clear(self, bank: StateBuffer, index: int) -> None:
         if bank.update != "append" or self.backend.reads_whole_window:
             bank.zero(index)
 
@@ -195,7 +195,7 @@ class Pool:
 
     def _grow(self, capacity: int) -> None:
         rows = min(capacity, self.backend.manifest.limits.max_batch)
-        made: list[Bank] = []
+        made: list[StateBuffer] = []
         try:
             for bank in self._banks:
                 made.append(bank.like(capacity))
@@ -221,7 +221,7 @@ class Pool:
         self._free_banks([bank for pair in self._staging.values() for bank in pair])
 
     @staticmethod
-    def _free_banks(banks: list[Bank]) -> None:
+    def _free_banks(banks: list[StateBuffer]) -> None:
         for bank in banks:
             bank.free()
 

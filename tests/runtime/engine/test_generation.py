@@ -9,7 +9,7 @@ from mdha import InputError
 from mdha.models.train import byte_tokenizer
 from mdha.runtime import load
 from mdha.runtime.engine.request import Request
-from mdha.runtime.engine.sampler import Sampler, Sampling
+from mdha.runtime.engine.sampler import Sampler, SamplingParams
 from mdha.runtime.text.detokenizer import TextStream
 
 
@@ -23,7 +23,7 @@ def scripted(tokenizer, tokens, stop=(), context=(), eos=()):
     """The pieces of text that a model choosing `tokens` would stream, and why it ended."""
     updates = []
     text = TextStream(tokenizer, context, stop)
-    request = Request([0], None, Sampling(), len(tokens), frozenset(eos), text, updates.append)
+    request = Request([0], None, SamplingParams(), len(tokens), frozenset(eos), text, updates.append)
     for token in tokens:
         if not request.done:
             request.advance(np.eye(256)[token])
@@ -67,7 +67,7 @@ def test_the_first_words_space_survives():
     ],
 )
 def test_sampling_draws_from_the_right_distribution(options, expected):
-    sample, logits = Sampler(Sampling(seed=0, **options)), np.log(np.float32([0.1, 0.5, 0.15, 0.25]))
+    sample, logits = Sampler(SamplingParams(seed=0, **options)), np.log(np.float32([0.1, 0.5, 0.15, 0.25]))
     counts = Counter(sample(logits) for _ in range(4000))
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(expected, abs=0.025)
     assert all(expected[token] > 0 for token in counts)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mdha import BackendError
-from mdha.runtime.engine.sampler import Sampling
+from mdha.runtime.engine.sampler import SamplingParams
 from mdha.runtime.engine.speculation import Drafter
 from mdha.runtime.state.prefix_cache import BLOCK
 from tests.support import models
@@ -15,7 +15,7 @@ def long(exported):
 
 
 def submit(model, prompt, max_tokens=3):
-    request, updates = model._request(prompt, Sampling(max_tokens, logprobs=0)), []
+    request, updates = model._request(prompt, SamplingParams(max_tokens, logprobs=0)), []
     request.listener = updates.append
     model._decoding().submit(request)
     return request, updates
