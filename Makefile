@@ -15,13 +15,10 @@ demo: $(VENV)/.base
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# mypy does not follow pyproject.toml's mapping of folders to packages, so it gets a tree of links.
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/typing && mkdir -p build/typing/mdha
-	cd build/typing/mdha && ln -s ../../../mdha/*.py $(addprefix ../../../,cli export models plugins runtime) .
-	cd build/typing && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p mdha
+	$(BIN)/mypy -p mdha
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q -m slow

@@ -17,7 +17,7 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     for command in _COMMANDS:  # Importing a module registers its commands.
         importlib.import_module(f"{__name__}.{command}")
-    from mdha.cli.options import app
+    from .options import app
 
     try:
         app(prog_name="mdha")

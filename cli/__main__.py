@@ -1,3 +1,3 @@
-from mdha.cli import main
+from . import main
 
 main()

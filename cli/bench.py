@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mdha.cli.options import (
+from .options import (
     BackendName,
     BundlePath,
     Device,
@@ -13,7 +13,7 @@ from mdha.cli.options import (
     Threads,
     app,
 )
-from mdha.cli.terminal import say
+from .terminal import say
 
 
 @app.command()

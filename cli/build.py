@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from mdha.cli.options import BundlePath, Device, app
-from mdha.cli.terminal import progress_bar, say
+from .options import BundlePath, Device, app
+from .terminal import progress_bar, say
 
 
 @app.command()

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from mdha.cli.options import Heads, Json, ReportFile, Tolerances, app, parse_tolerances
-from mdha.cli.parity_report import showing_parity
-from mdha.cli.terminal import progress_bar, say
+from .options import Heads, Json, ReportFile, Tolerances, app, parse_tolerances
+from .parity_report import showing_parity
+from .terminal import progress_bar, say
 
 
 @app.command()

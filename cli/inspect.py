@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from mdha.cli.options import BundlePath, Json, app
-from mdha.cli.terminal import printable
+from .options import BundlePath, Json, app
+from .terminal import printable
 
 
 @app.command()

@@ -7,8 +7,9 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mdha.cli.terminal import print_table
 from mdha.errors import InputError, ParityError
+
+from .terminal import print_table
 
 if TYPE_CHECKING:
     from mdha.runtime.parity.report import Report

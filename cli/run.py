@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
-from mdha.cli.options import (
+from mdha.errors import InputError
+
+from .options import (
     Backend,
     BundlePath,
     Device,
@@ -14,8 +16,7 @@ from mdha.cli.options import (
     Threads,
     app,
 )
-from mdha.cli.terminal import print_table, say_backend
-from mdha.errors import InputError
+from .terminal import print_table, say_backend
 
 
 @app.command()

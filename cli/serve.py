@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mdha.cli.options import (
+from .options import (
     Backend,
     Device,
     Speculate,

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from mdha.cli.options import Heads, app
-from mdha.cli.terminal import progress_bar
+from .options import Heads, app
+from .terminal import progress_bar
 
 
 @app.command()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mdha.cli.options import (
+from .options import (
     Backend,
     BundlePath,
     Device,
@@ -16,8 +16,8 @@ from mdha.cli.options import (
     app,
     parse_tolerances,
 )
-from mdha.cli.parity_report import showing_parity
-from mdha.cli.terminal import progress_bar, say
+from .parity_report import showing_parity
+from .terminal import progress_bar, say
 
 
 @app.command()

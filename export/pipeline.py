@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, get_args
 from mdha._folders import check_replaceable, replacing
 from mdha._progress import Progress, silent
 from mdha.errors import InputError
-from mdha.export.verification.gate import run_gate
 from mdha.runtime.bundle.files import Bundle, is_bundle, seal
 from mdha.runtime.bundle.manifest import Manifest, Precision
 from mdha.runtime.parity.cases import save_cases
 from mdha.runtime.parity.check import versions
 from mdha.runtime.parity.report import Report
 from mdha.runtime.parity.tolerances import tolerances_for
+
+from .verification.gate import run_gate
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -46,9 +47,9 @@ def export(
     tolerances_for(precision, tolerances or {})
     check_replaceable(Path(path), is_bundle, "an mdha bundle")
     progress("Loading the model", 0, 0)
-    from mdha.export.quantization.precision import reduce_precision
-    from mdha.export.trace.canonical import describe_convolutions, write_graph
-    from mdha.export.trace.selection import adapter_for
+    from .quantization.precision import reduce_precision
+    from .trace.canonical import describe_convolutions, write_graph
+    from .trace.selection import adapter_for
 
     adapter = adapter_for(
         model,

@@ -7,7 +7,8 @@ from mdha.errors import BackendError, BundleError, InputError, MdhaError, Parity
 
 __version__ = "0.1.0"
 
-# In a checkout's root this folder hides the installed package, which is where the sub-packages are.
+# In a checkout, links in this folder lead editors and type checkers to the sub-packages. Where git made no
+# links, as on Windows, the installed package has them.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 # onnxruntime and the hub client read these when they are imported. Both report usage unless told not to.

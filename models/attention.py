@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError
-from mdha.models.config import AttentionConfig, ConvKind, Taps
-from mdha.models.convolution import TokenConv
-from mdha.models.mixing import Mixer, State
+
+from .config import AttentionConfig, ConvKind, Taps
+from .convolution import TokenConv
+from .mixing import Mixer, State
 
 
 class SelfAttention(nn.Module):

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from mdha.errors import InputError
-from mdha.models.attention import CrossAttention, SelfAttention
-from mdha.models.config import StackConfig, TokenConfig
-from mdha.models.mixing import Mixer
-from mdha.models.positions import alibi_slopes, rotary_tables, sinusoids
+
+from .attention import CrossAttention, SelfAttention
+from .config import StackConfig, TokenConfig
+from .mixing import Mixer
+from .positions import alibi_slopes, rotary_tables, sinusoids
 
 
 class Attention(Protocol):

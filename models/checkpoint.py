@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from mdha._files import read_json, read_text
 from mdha._folders import replacing
 from mdha.errors import InputError, brief
-from mdha.models.config import StackConfig
-from mdha.models.mixing import Observer
+
+from .config import StackConfig
+from .mixing import Observer
 
 FORMAT_VERSION = 1
 _FILES = {"config.json", "model.safetensors", "tokenizer.json", "chat.json"}

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mdha.models.blocks import TokenStack
-from mdha.models.checkpoint import Architecture
-from mdha.models.config import DecoderConfig
-from mdha.models.mixing import Mixer, State
+from .blocks import TokenStack
+from .checkpoint import Architecture
+from .config import DecoderConfig
+from .mixing import Mixer, State
 
 
 class LanguageModel(TokenStack, Architecture):

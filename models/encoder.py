@@ -2,10 +2,10 @@
 
 from torch import Tensor, nn
 
-from mdha.models.blocks import TokenStack
-from mdha.models.checkpoint import Architecture
-from mdha.models.config import EncoderConfig
-from mdha.models.mixing import Mixer
+from .blocks import TokenStack
+from .checkpoint import Architecture
+from .config import EncoderConfig
+from .mixing import Mixer
 
 
 class Encoder(TokenStack, Architecture):

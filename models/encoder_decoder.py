@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from mdha.models.blocks import TokenStack
-from mdha.models.config import EncoderDecoderConfig
-from mdha.models.decoder import LanguageModel
-from mdha.models.mixing import Mixer
+from .blocks import TokenStack
+from .config import EncoderDecoderConfig
+from .decoder import LanguageModel
+from .mixing import Mixer
 
 
 class EncoderDecoder(LanguageModel):

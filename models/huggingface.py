@@ -11,12 +11,13 @@ from torch import Tensor
 
 from mdha._files import read_json, read_text
 from mdha.errors import InputError, brief
-from mdha.models.checkpoint import Architecture, read_tensors, read_tokenizer
-from mdha.models.config import DecoderConfig, VisionConfig
-from mdha.models.convolution import TokenConv
-from mdha.models.decoder import Decoder
-from mdha.models.mapping import assembled, renamed
-from mdha.models.vision import VisionTransformer
+
+from .checkpoint import Architecture, read_tensors, read_tokenizer
+from .config import DecoderConfig, VisionConfig
+from .convolution import TokenConv
+from .decoder import Decoder
+from .mapping import assembled, renamed
+from .vision import VisionTransformer
 
 Fields = dict[str, Any]
 Tensors = dict[str, Tensor]

@@ -6,9 +6,10 @@ import re
 from torch import Tensor
 
 from mdha.errors import InputError
-from mdha.models.config import DecoderConfig, Taps
-from mdha.models.decoder import Decoder
-from mdha.models.mapping import TapOrder, map_decoder
+
+from .config import DecoderConfig, Taps
+from .decoder import Decoder
+from .mapping import TapOrder, map_decoder
 
 _EMBEDDING = "src_embed.linear.weight"
 _THEIRS, _OURS = "encoder.layers.*.", "layers.*."

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from mdha.errors import InputError
-from mdha.models.checkpoint import Architecture, some, unwrapped
-from mdha.models.config import DecoderConfig, StackConfig
-from mdha.models.decoder import Decoder
+
+from .checkpoint import Architecture, some, unwrapped
+from .config import DecoderConfig, StackConfig
+from .decoder import Decoder
 
 Model = TypeVar("Model", bound=Architecture)
 TapOrder = Literal["oldest_first", "current_first"]

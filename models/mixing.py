@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mdha.errors import InputError
-from mdha.models.config import AttentionConfig
-from mdha.models.positions import rotate
+
+from .config import AttentionConfig
+from .positions import rotate
 
 Observer = Callable[[str, Tensor], None]
 """Receives each stage's result and each layer's new state rows, as [batch, length, channels]."""

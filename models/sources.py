@@ -12,14 +12,15 @@ from torch import Tensor, nn
 
 from mdha._files import read_json
 from mdha.errors import InputError, MdhaError, brief
-from mdha.models.checkpoint import Architecture, read_checkpoint, read_tensors
-from mdha.models.config import PRESETS, DecoderConfig
-from mdha.models.decoder import Decoder
-from mdha.models.encoder import Encoder
-from mdha.models.encoder_decoder import EncoderDecoder
-from mdha.models.huggingface import download, from_huggingface
-from mdha.models.labml import from_labml
-from mdha.models.vision import VisionTransformer
+
+from .checkpoint import Architecture, read_checkpoint, read_tensors
+from .config import PRESETS, DecoderConfig
+from .decoder import Decoder
+from .encoder import Encoder
+from .encoder_decoder import EncoderDecoder
+from .huggingface import download, from_huggingface
+from .labml import from_labml
+from .vision import VisionTransformer
 
 _KINDS: dict[str, type[Architecture]] = {
     kind._kind: kind for kind in (Decoder, Encoder, EncoderDecoder, VisionTransformer)

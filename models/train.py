@@ -10,9 +10,10 @@ from torch import Tensor
 
 from mdha._progress import Progress, silent
 from mdha.errors import InputError
-from mdha.models.config import PRESETS
-from mdha.models.decoder import Decoder
-from mdha.models.sources import load_model
+
+from .config import PRESETS
+from .decoder import Decoder
+from .sources import load_model
 
 _HELD_OUT = 0.05
 _HELD_OUT_WINDOWS = 64

@@ -5,11 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mdha.errors import InputError
-from mdha.models.attention import SelfAttention
-from mdha.models.blocks import Attention, Stack
-from mdha.models.checkpoint import Architecture
-from mdha.models.config import AttentionConfig, VisionConfig
-from mdha.models.mixing import Mixer, merge_heads, split_heads
+
+from .attention import SelfAttention
+from .blocks import Attention, Stack
+from .checkpoint import Architecture
+from .config import AttentionConfig, VisionConfig
+from .mixing import Mixer, merge_heads, split_heads
 
 
 class ConvolutionalAttention(nn.Module):

@@ -5,7 +5,7 @@
 
 from typing import Any
 
-from mdha.plugins.kernel import BLOCK_THREADS, Variant, compile_kernel
+from .kernel import BLOCK_THREADS, Variant, compile_kernel
 
 NAMESPACE, NAME = "mdha_plugins", "CausalConv"
 

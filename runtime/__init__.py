@@ -1,5 +1,5 @@
 """Runs bundles. Nothing here imports torch."""
 
-from mdha.runtime.model import Completion, Model, Sequence, load
+from .model import Completion, Model, Sequence, load
 
 __all__ = ["Completion", "Model", "Sequence", "load"]

@@ -12,16 +12,17 @@ from typing import Any, Self
 import numpy as np
 
 from mdha.errors import InputError
-from mdha.runtime.backends import open_backend
-from mdha.runtime.backends.base import Backend
-from mdha.runtime.bundle.files import Bundle, open_bundle
-from mdha.runtime.engine.request import FinishReason, Request, Update
-from mdha.runtime.engine.sampler import SamplingParams, stop_strings
-from mdha.runtime.engine.scheduler import Scheduler
-from mdha.runtime.inputs.arrays import checked
-from mdha.runtime.state.pool import Pool, Slot
-from mdha.runtime.text.detokenizer import TextStream
-from mdha.runtime.text.tokenizer import Vocabulary, open_tokenizer
+
+from .backends import open_backend
+from .backends.base import Backend
+from .bundle.files import Bundle, open_bundle
+from .engine.request import FinishReason, Request, Update
+from .engine.sampler import SamplingParams, stop_strings
+from .engine.scheduler import Scheduler
+from .inputs.arrays import checked
+from .state.pool import Pool, Slot
+from .text.detokenizer import TextStream
+from .text.tokenizer import Vocabulary, open_tokenizer
 
 Prompt = str | abc.Sequence[int] | np.ndarray
 Stop = str | abc.Sequence[str] | None

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mdha.runtime.server.settings import settings_from
+from .server.settings import settings_from
 
 __all__ = ["application"]
 
@@ -15,8 +15,8 @@ def application(args: dict[str, Any]) -> Any:
 
     # Each replica makes its own app: Ray would have to pickle one made here, and an app holds locks.
     def make_app() -> Any:
-        from mdha.runtime.server.app import create_app
-        from mdha.runtime.server.registry import Registry
+        from .server.app import create_app
+        from .server.registry import Registry
 
         registry = Registry(settings)
         registry.load()

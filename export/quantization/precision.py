@@ -8,16 +8,17 @@ from pathlib import Path
 import onnx_ir as ir
 
 from mdha._progress import Progress
-from mdha.export.quantization.calibration import activation_peaks, activation_statistics
-from mdha.export.quantization.half_precision import HalfPrecision, floats_of
-from mdha.export.quantization.quantize import quantize
-from mdha.export.quantization.smoothing import condition_inputs, find_matrices, split_gemms
-from mdha.export.trace.canonical import write_graph
 from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.graph.composites import lift
 from mdha.runtime.graph.editing import read_graph, tidy
 from mdha.runtime.parity.cases import Case
 from mdha.runtime.parity.tolerances import tolerances_for
+
+from ..trace.canonical import write_graph
+from .calibration import activation_peaks, activation_statistics
+from .half_precision import HalfPrecision, floats_of
+from .quantize import quantize
+from .smoothing import condition_inputs, find_matrices, split_gemms
 
 _HALVES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp8": ir.DataType.FLOAT16}
 _BUDGET_SHARE = 0.4  # Of the KL tolerance. The rest is for unseen data and the back ends' own rounding.

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from mdha._progress import Progress
-from mdha.export.quantization.calibration import Key, Moments, Trial
-from mdha.export.quantization.gptq import BYTES, Rounded, block_size, round_matrix
-from mdha.export.quantization.smoothing import Matrix
 from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.graph.editing import Builder, add_weight, array_of
 from mdha.runtime.parity.cases import Case
+
+from .calibration import Key, Moments, Trial
+from .gptq import BYTES, Rounded, block_size, round_matrix
+from .smoothing import Matrix
 
 _WIDER = {"int4": "int8", "int8": "float", "fp8": "float"}
 

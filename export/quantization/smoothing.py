@@ -8,7 +8,6 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from mdha.export.quantization.calibration import Key, Moments
 from mdha.runtime.graph.editing import (
     Builder,
     add_weight,
@@ -19,6 +18,8 @@ from mdha.runtime.graph.editing import (
     nodes_of,
     only_consumer,
 )
+
+from .calibration import Key, Moments
 
 _LEAST_TABLE_SHARE = 0.02  # Smaller lookup tables, such as positions, are not worth any error.
 

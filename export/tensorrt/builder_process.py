@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from mdha.errors import BackendError, MdhaError
-from mdha.export.tensorrt.network import Parsed, parse_graph
 from mdha.plugins import causal_conv
 from mdha.plugins.kernel import check_compiler
 from mdha.runtime.backends.gpu import list_gpus, select_gpu
@@ -19,6 +18,8 @@ from mdha.runtime.bundle.engine_records import EngineRecord, import_tensorrt, pr
 from mdha.runtime.bundle.files import Bundle, file_hash
 from mdha.runtime.bundle.manifest import Manifest
 from mdha.runtime.parity.self_check import cache_folder
+
+from .network import Parsed, parse_graph
 
 Send = Callable[[dict[str, Any]], None]
 

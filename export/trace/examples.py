@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError, brief
-from mdha.export.trace.tracing import evaluating
 from mdha.runtime.bundle.manifest import TensorSpec
+
+from .tracing import evaluating
 
 DynamicAxes = Mapping[str, Mapping[int, str]]
 """For each input, the name of each axis that may vary. "batch" follows --max-batch, the others --max-length."""

@@ -10,10 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError, MdhaError, brief
-from mdha.export.trace.adapter import Adapter, Traced, length_limit
-from mdha.export.trace.step_graph import state_specs, trace_encoder, trace_step
-from mdha.export.trace.tracing import evaluating
-from mdha.export.verification.corpus import Corpus, read_sequences
 from mdha.models.checkpoint import Architecture
 from mdha.models.decoder import LanguageModel
 from mdha.models.encoder_decoder import EncoderDecoder
@@ -22,6 +18,11 @@ from mdha.runtime.bundle.manifest import Limits, Manifest, StateSpec
 from mdha.runtime.parity.cases import Case, Results, Row
 from mdha.runtime.parity.recorder import Recorder, is_conv_state
 from mdha.runtime.text.tokenizer import Vocabulary
+
+from ..verification.corpus import Corpus, read_sequences
+from .adapter import Adapter, Traced, length_limit
+from .step_graph import state_specs, trace_encoder, trace_step
+from .tracing import evaluating
 
 MAX_CHUNK = 256
 
@@ -157,7 +158,7 @@ class GeneratorAdapter(Adapter):
         return recorder.results()
 
     def _original_logits(self, inputs: list[Tensor], shape: torch.Size) -> Tensor:
-        from mdha.export.trace.examples import fresh_copy
+        from .examples import fresh_copy
 
         assert self._original is not None
         original = fresh_copy(self._original) if isinstance(self._original, nn.Module) else self._original

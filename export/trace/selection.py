@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError
-from mdha.export.trace.adapter import Adapter
-from mdha.export.trace.examples import DynamicAxes
-from mdha.export.trace.generator import GeneratorAdapter
-from mdha.export.trace.stateless import EncoderAdapter, ModuleAdapter, VisionAdapter
 from mdha.models.decoder import LanguageModel
 from mdha.models.encoder import Encoder
 from mdha.models.sources import call_factory, is_factory, load_model
 from mdha.models.vision import VisionTransformer
+
+from .adapter import Adapter
+from .examples import DynamicAxes
+from .generator import GeneratorAdapter
+from .stateless import EncoderAdapter, ModuleAdapter, VisionAdapter
 
 
 def adapter_for(

@@ -10,12 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError, brief
-from mdha.export.trace.adapter import DEFAULT_MAX_LENGTH, Adapter, Traced, length_limit
-from mdha.export.trace.examples import DynamicAxes, Examples, fresh_copy, named_outputs
-from mdha.export.trace.generator import observed
-from mdha.export.trace.masks import zero_fully_masked_rows
-from mdha.export.trace.tracing import named, trace
-from mdha.export.verification.corpus import Corpus, read_sequences
 from mdha.models.encoder import Encoder
 from mdha.models.gridmask import GridMask
 from mdha.models.mixing import Mixer
@@ -26,6 +20,13 @@ from mdha.runtime.inputs.arrays import checked, read_arrays, read_inputs
 from mdha.runtime.parity.cases import Case, Results
 from mdha.runtime.parity.recorder import Recorder, is_conv_state
 from mdha.runtime.text.tokenizer import Vocabulary
+
+from ..verification.corpus import Corpus, read_sequences
+from .adapter import DEFAULT_MAX_LENGTH, Adapter, Traced, length_limit
+from .examples import DynamicAxes, Examples, fresh_copy, named_outputs
+from .generator import observed
+from .masks import zero_fully_masked_rows
+from .tracing import named, trace
 
 _CASE_BYTES = 2**22  # A recorded case's inputs stay below this, where the batch size can see to it.
 

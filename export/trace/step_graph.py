@@ -6,14 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError
-from mdha.export.trace.adapter import Traced
-from mdha.export.trace.tracing import block, named, trace
 from mdha.models.config import AttentionConfig
 from mdha.models.decoder import LanguageModel
 from mdha.models.encoder_decoder import EncoderDecoder
 from mdha.models.mixing import Mixer, split_heads
 from mdha.runtime.bundle.manifest import GraphSpec, Limits, StateSpec, TensorSpec
 from mdha.runtime.state.memory import aligned
+
+from .adapter import Traced
+from .tracing import block, named, trace
 
 # Distinct sizes, so that torch.export ties no two axes together. No case of the gate has them.
 _TRACED = {"batch": 6, "length": 7, "window": 11, "selected": 5, "source_length": 13}

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 
 from mdha import __version__
 from mdha.errors import InputError, MdhaError, brief
-from mdha.export.trace.masks import expand_masks
 from mdha.runtime.bundle.manifest import TensorSpec
 from mdha.runtime.graph.composites import DOMAIN
 from mdha.runtime.graph.editing import add_weight, array_of, attributes_of, inputs_of, nodes_of, tidy
+
+from .masks import expand_masks
 
 OPSET, IR_VERSION = 24, 11  # TensorRT 11 documents opsets up to 24.
 

@@ -102,7 +102,7 @@ def assert_parity(bundle: str | os.PathLike[str], source: Any = None, **options:
 def _fresh_cases(
     bundle: Bundle, source: Any, inputs: Any, example_inputs: Any, reference: Any, progress: Progress
 ) -> list[Case]:
-    from mdha.export.trace.selection import adapter_for
+    from ..trace.selection import adapter_for
 
     manifest = bundle.manifest
     specs = manifest.graphs["model"].inputs

@@ -3,8 +3,9 @@
 import logging
 
 from mdha.errors import InputError, UnavailableError
-from mdha.runtime.backends.base import Backend
-from mdha.runtime.bundle.files import Bundle
+
+from ..bundle.files import Bundle
+from .base import Backend
 
 NAMES = ("tensorrt", "cuda", "cpu")
 """Fastest first."""
@@ -37,7 +38,7 @@ def open_backend(
             bundle.manifest.precision,
         )
     if self_check and backend.identity is not None:
-        from mdha.runtime.parity.self_check import ensure_checked
+        from ..parity.self_check import ensure_checked
 
         try:
             ensure_checked(bundle, backend)
@@ -49,13 +50,13 @@ def open_backend(
 
 def _open(bundle: Bundle, name: str, device: int, threads: int | None) -> Backend:
     if name == "tensorrt":
-        from mdha.runtime.backends.tensorrt import TensorRTBackend
+        from .tensorrt import TensorRTBackend
 
         return TensorRTBackend(bundle, device)
     if name == "cuda":
-        from mdha.runtime.backends.cuda import CudaBackend
+        from .cuda import CudaBackend
 
         return CudaBackend(bundle, device, threads)
-    from mdha.runtime.backends.onnx import CpuBackend
+    from .onnx import CpuBackend
 
     return CpuBackend(bundle, threads)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import ml_dtypes  # noqa: F401  (teaches numpy the name "bfloat16")
 import numpy as np
 
-from mdha.runtime.bundle.manifest import Manifest, StateSpec
-from mdha.runtime.state.memory import Memory
+from ..bundle.manifest import Manifest, StateSpec
+from ..state.memory import Memory
 
 Arrays = Mapping[str, np.ndarray]
 

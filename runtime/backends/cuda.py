@@ -8,12 +8,13 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from mdha.errors import BackendError, UnavailableError
-from mdha.runtime.backends.base import Arrays
-from mdha.runtime.backends.gpu import Gpu, describe_gpu
-from mdha.runtime.backends.onnx import OnnxBackend, open_session
-from mdha.runtime.bundle.files import Bundle
-from mdha.runtime.graph.editing import tidy
-from mdha.runtime.graph.integer import fuse_integer_products, gather_integer_rows
+
+from ..bundle.files import Bundle
+from ..graph.editing import tidy
+from ..graph.integer import fuse_integer_products, gather_integer_rows
+from .base import Arrays
+from .gpu import Gpu, describe_gpu
+from .onnx import OnnxBackend, open_session
 
 PROVIDER, DEVICE_TYPE = "CUDAExecutionProvider", "cuda"
 _REMEDY = "pip install 'onnxruntime-gpu[cuda,cudnn]', and see `mdha doctor`"

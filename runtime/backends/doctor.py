@@ -5,8 +5,9 @@ from typing import Any
 
 from mdha.errors import BackendError, brief
 from mdha.plugins import native
-from mdha.runtime.backends.gpu import list_gpus
-from mdha.runtime.parity.check import versions
+
+from ..parity.check import versions
+from .gpu import list_gpus
 
 
 def diagnose() -> dict[str, Any]:

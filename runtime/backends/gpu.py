@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from mdha.errors import BackendError, UnavailableError, brief
-from mdha.runtime.state.memory import Buffer, View, dense
+
+from ..state.memory import Buffer, View, dense
 
 
 def cuda_runtime() -> Any:

@@ -10,13 +10,14 @@ import onnxruntime as ort
 
 from mdha.errors import BackendError, brief
 from mdha.plugins import native
-from mdha.runtime.backends.base import Arrays, Backend, Bindings
-from mdha.runtime.bundle.files import Bundle
-from mdha.runtime.graph.cpu import lower_for_cpu
-from mdha.runtime.graph.editing import nodes_of, read_graph, values_of
-from mdha.runtime.graph.emulation import emulate_narrow_floats
-from mdha.runtime.graph.native import WEIGHTS
-from mdha.runtime.state.memory import HostMemory
+
+from ..bundle.files import Bundle
+from ..graph.cpu import lower_for_cpu
+from ..graph.editing import nodes_of, read_graph, values_of
+from ..graph.emulation import emulate_narrow_floats
+from ..graph.native import WEIGHTS
+from ..state.memory import HostMemory
+from .base import Arrays, Backend, Bindings
 
 _INLINE_BYTES, _FLOAT = 4096, int(ir.DataType.FLOAT)
 

@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from mdha.errors import BackendError, BundleError, UnavailableError, brief
-from mdha.runtime.backends.base import Arrays, Backend, Bindings
-from mdha.runtime.backends.gpu import Gpu, describe_gpu
-from mdha.runtime.backends.tensorrt_runner import Runner
-from mdha.runtime.bundle.engine_records import (
+
+from ..bundle.engine_records import (
     EngineRecord,
     gpu_mismatch,
     import_tensorrt,
     read_records,
     version_mismatch,
 )
-from mdha.runtime.bundle.files import Bundle
+from ..bundle.files import Bundle
+from .base import Arrays, Backend, Bindings
+from .gpu import Gpu, describe_gpu
+from .tensorrt_runner import Runner
 
 
 class TensorRTBackend(Backend):

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mdha.errors import BackendError
-from mdha.runtime.backends.base import Arrays, Bindings
-from mdha.runtime.backends.gpu import Gpu
-from mdha.runtime.bundle.engine_records import DECODE, PREFILL
-from mdha.runtime.bundle.manifest import Manifest
-from mdha.runtime.state.memory import Buffer, aligned
+
+from ..bundle.engine_records import DECODE, PREFILL
+from ..bundle.manifest import Manifest
+from ..state.memory import Buffer, aligned
+from .base import Arrays, Bindings
+from .gpu import Gpu
 
 MAX_GRAPHS = 32
 _CAPTURE_AT = 3  # A shape gets a context and a graph of its own once it has come this often.

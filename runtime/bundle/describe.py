@@ -4,10 +4,10 @@ import os
 from collections import Counter
 from typing import Any
 
-from mdha.runtime.bundle.engine_records import read_records
-from mdha.runtime.bundle.files import open_bundle
-from mdha.runtime.graph.editing import read_graph
-from mdha.runtime.parity.self_check import verdicts
+from ..graph.editing import read_graph
+from ..parity.self_check import verdicts
+from .engine_records import read_records
+from .files import open_bundle
 
 
 def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:

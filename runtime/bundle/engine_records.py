@@ -9,8 +9,9 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from mdha.errors import BundleError, UnavailableError, brief
-from mdha.runtime.bundle.files import Bundle
-from mdha.runtime.bundle.manifest import Manifest, Record
+
+from .files import Bundle
+from .manifest import Manifest, Record
 
 Flavour = Literal["tensorrt", "rtx"]
 PACKAGES: dict[Flavour, str] = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}

@@ -12,7 +12,8 @@ from pydantic import ValidationError
 
 from mdha._files import read_json
 from mdha.errors import BundleError, InputError, invalid_fields
-from mdha.runtime.bundle.manifest import FORMAT_VERSION, Manifest
+
+from .manifest import FORMAT_VERSION, Manifest
 
 MANIFEST = "manifest.json"
 _REMEDY = "copy the bundle again, or export it again"

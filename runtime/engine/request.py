@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from mdha.runtime.engine.sampler import Sampler, SamplingParams, likeliest, log_sum_exp
-from mdha.runtime.text.detokenizer import TextStream
+from ..text.detokenizer import TextStream
+from .sampler import Sampler, SamplingParams, likeliest, log_sum_exp
 
 FinishReason = Literal["stop", "length"]
 

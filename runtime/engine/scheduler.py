@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mdha.errors import BackendError, InputError, MdhaError
-from mdha.runtime.engine.request import Request, Update
-from mdha.runtime.engine.speculation import Drafter
-from mdha.runtime.state.pool import Pool, Slot, Snapshot
-from mdha.runtime.state.prefix_cache import BLOCK, PrefixCache
+
+from ..state.pool import Pool, Slot, Snapshot
+from ..state.prefix_cache import BLOCK, PrefixCache
+from .request import Request, Update
+from .speculation import Drafter
 
 
 @dataclass(eq=False)

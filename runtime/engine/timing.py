@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from mdha.errors import UnavailableError
-from mdha.runtime.backends import NAMES, open_backend
-from mdha.runtime.bundle.files import open_bundle
-from mdha.runtime.model import Model
-from mdha.runtime.parity.cases import load_cases
+
+from ..backends import NAMES, open_backend
+from ..bundle.files import open_bundle
+from ..model import Model
+from ..parity.cases import load_cases
 
 _ROUNDS = 5
 

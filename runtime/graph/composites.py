@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from mdha.runtime.graph.editing import Builder, attributes_of, take_over, tidy, values_of
+from .editing import Builder, attributes_of, take_over, tidy, values_of
 
 DOMAIN = "mdha"
 _TAG, _CALL = "mdha.block", "mdha.call"

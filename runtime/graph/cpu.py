@@ -9,12 +9,13 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from mdha.plugins import native
-from mdha.runtime.graph.composites import DOMAIN, expand, lift
-from mdha.runtime.graph.editing import Builder, attributes_of, inputs_of, made_by, nodes_of, tidy
-from mdha.runtime.graph.emulation import emulate_narrow_floats
-from mdha.runtime.graph.integer import fuse_integer_products, gather_integer_rows
-from mdha.runtime.graph.matmuls import matmuls_of
-from mdha.runtime.graph.native import native_convolutions, native_products
+
+from .composites import DOMAIN, expand, lift
+from .editing import Builder, attributes_of, inputs_of, made_by, nodes_of, tidy
+from .emulation import emulate_narrow_floats
+from .integer import fuse_integer_products, gather_integer_rows
+from .matmuls import matmuls_of
+from .native import native_convolutions, native_products
 
 
 def lower_for_cpu(model: ir.Model, arena: native.Arena | None, keep: Collection[str] = ()) -> dict[str, int]:

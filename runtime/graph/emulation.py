@@ -5,7 +5,7 @@ onnxruntime's CPU provider has no bf16 kernels and computes much of fp16 in fp32
 
 import onnx_ir as ir
 
-from mdha.runtime.graph.editing import Builder, attributes_of
+from .editing import Builder, attributes_of
 
 NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _FLOAT = ir.DataType.FLOAT

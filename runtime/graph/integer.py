@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from mdha.runtime.graph.editing import Builder, add_weight, array_of, attributes_of, inputs_of, made_by, nodes_of
-from mdha.runtime.graph.matmuls import matmuls_of
+from .editing import Builder, add_weight, array_of, attributes_of, inputs_of, made_by, nodes_of
+from .matmuls import matmuls_of
 
 
 def fuse_integer_products(model: ir.Model, quantise_activations: bool) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from mdha.runtime.graph.editing import attributes_of, inputs_of, made_by, nodes_of, only_consumer
+from .editing import attributes_of, inputs_of, made_by, nodes_of, only_consumer
 
 _BITS = {ir.DataType.FLOAT: 32, ir.DataType.INT8: 8, ir.DataType.INT4: 4}
 

@@ -8,9 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from mdha.plugins import native
-from mdha.runtime.graph.composites import DOMAIN
-from mdha.runtime.graph.editing import Builder, array_of, attributes_of, inputs_of, made_by, nodes_of, only_consumer
-from mdha.runtime.graph.matmuls import MatMul, matmuls_of
+
+from .composites import DOMAIN
+from .editing import Builder, array_of, attributes_of, inputs_of, made_by, nodes_of, only_consumer
+from .matmuls import MatMul, matmuls_of
 
 WEIGHTS = "mdha.weights"
 

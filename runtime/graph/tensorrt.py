@@ -4,8 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from mdha.plugins.causal_conv import NAME, NAMESPACE
-from mdha.runtime.graph.composites import DOMAIN, expand, lift
-from mdha.runtime.graph.editing import Builder, add_weight, array_of, attributes_of, inputs_of, nodes_of
+
+from .composites import DOMAIN, expand, lift
+from .editing import Builder, add_weight, array_of, attributes_of, inputs_of, nodes_of
 
 
 def lower_for_tensorrt(model: ir.Model, plugin: bool, fused_attention: bool) -> dict[str, int]:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from mdha.errors import InputError, brief
-from mdha.runtime.bundle.manifest import Manifest, TensorSpec
+
+from ..bundle.manifest import Manifest, TensorSpec
 
 MAX_ARCHIVE_BYTES = 2**31
 
@@ -64,7 +65,7 @@ def read_inputs(path: Path, manifest: Manifest) -> dict[str, np.ndarray]:
     if manifest.generates:
         raise InputError("this bundle decodes with state; use `mdha generate`")
     if manifest.kind == "vision" and not zipfile.is_zipfile(path):
-        from mdha.runtime.inputs.images import read_image
+        from .images import read_image
 
         return {"pixels": read_image(path, manifest.config)}
     return read_arrays(path)

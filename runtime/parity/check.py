@@ -5,13 +5,14 @@ from importlib import metadata
 
 from mdha import __version__
 from mdha._progress import Progress, silent
-from mdha.runtime.backends.base import Backend
-from mdha.runtime.bundle.manifest import Manifest
-from mdha.runtime.parity.cases import Case, Results
-from mdha.runtime.parity.compare import Comparison
-from mdha.runtime.parity.report import Report
-from mdha.runtime.parity.runner import run_cases
-from mdha.runtime.parity.tolerances import Tolerances, tolerances_for
+
+from ..backends.base import Backend
+from ..bundle.manifest import Manifest
+from .cases import Case, Results
+from .compare import Comparison
+from .report import Report
+from .runner import run_cases
+from .tolerances import Tolerances, tolerances_for
 
 
 def versions(*packages: str) -> dict[str, str]:

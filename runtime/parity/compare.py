@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mdha.runtime.backends.base import Backend
-from mdha.runtime.parity.cases import Case, Results
-from mdha.runtime.parity.recorder import is_conv_state, is_kv_state, trace_steps
-from mdha.runtime.parity.report import Departure, Measurement, Report
-from mdha.runtime.parity.tolerances import Tolerances
+from ..backends.base import Backend
+from .cases import Case, Results
+from .recorder import is_conv_state, is_kv_state, trace_steps
+from .report import Departure, Measurement, Report
+from .tolerances import Tolerances
 
 _STAGES = {
     "embedding": "embedding",

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from mdha.runtime.engine.sampler import likeliest, log_sum_exp
-from mdha.runtime.parity.cases import Case, Results
+from ..engine.sampler import likeliest, log_sum_exp
+from .cases import Case, Results
 
 _SKETCH, _TOP, _DRAWN, _WHOLE_ROWS, _OUTPUT_VALUES = 8, 64, 32, 16, 2**16
 

@@ -5,10 +5,10 @@ from contextlib import closing
 
 import numpy as np
 
-from mdha.runtime.backends.base import Backend
-from mdha.runtime.parity.cases import Case, Results
-from mdha.runtime.parity.recorder import Recorder
-from mdha.runtime.state.pool import Pool
+from ..backends.base import Backend
+from ..state.pool import Pool
+from .cases import Case, Results
+from .recorder import Recorder
 
 
 def run_cases(backend: Backend, cases: list[Case]) -> Iterator[Results]:

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from mdha import __version__
-from mdha.runtime.backends.base import Backend
-from mdha.runtime.bundle.files import Bundle, digest
-from mdha.runtime.parity.cases import load_cases
-from mdha.runtime.parity.check import check, new_report
-from mdha.runtime.parity.report import Report
+
+from ..backends.base import Backend
+from ..bundle.files import Bundle, digest
+from .cases import load_cases
+from .check import check, new_report
+from .report import Report
 
 _log = logging.getLogger("mdha")
 

@@ -15,12 +15,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from mdha.errors import InputError
-from mdha.runtime.server.guard import Guard
-from mdha.runtime.server.inference import inference_routes
-from mdha.runtime.server.logs import JsonFormatter, log
-from mdha.runtime.server.openai import openai_routes
-from mdha.runtime.server.registry import Registry
-from mdha.runtime.server.settings import ApiError, Settings
+
+from .guard import Guard
+from .inference import inference_routes
+from .logs import JsonFormatter, log
+from .openai import openai_routes
+from .registry import Registry
+from .settings import ApiError, Settings
 
 
 def create_app(registry: Registry) -> FastAPI:

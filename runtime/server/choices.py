@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from mdha.runtime.engine.request import Request, Update
+from ..engine.request import Request, Update
 
 
 class Choice:

@@ -15,9 +15,10 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mdha.errors import MdhaError
-from mdha.runtime.server.logs import log, where
-from mdha.runtime.server.registry import Registry
-from mdha.runtime.server.settings import ApiError
+
+from .logs import log, where
+from .registry import Registry
+from .settings import ApiError
 
 _OPEN = {"/health", "/ready", "/v2/health/live", "/v2/health/ready"}
 _GONE = 499  # nginx's status for a client that left

@@ -12,12 +12,13 @@ from pydantic import Field
 
 from mdha import __version__
 from mdha.errors import InputError
-from mdha.runtime.bundle.manifest import TensorSpec
-from mdha.runtime.inputs.arrays import checked
-from mdha.runtime.server.registry import Registry
-from mdha.runtime.server.schemas import Body, parse
-from mdha.runtime.server.settings import ApiError
-from mdha.runtime.server.workers import Arrays, BatchWorker
+
+from ..bundle.manifest import TensorSpec
+from ..inputs.arrays import checked
+from .registry import Registry
+from .schemas import Body, parse
+from .settings import ApiError
+from .workers import Arrays, BatchWorker
 
 _HEADER = "Inference-Header-Content-Length"
 _TYPES = {

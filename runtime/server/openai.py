@@ -13,14 +13,15 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from mdha.errors import InputError
-from mdha.runtime.engine.request import Request as Generating
-from mdha.runtime.engine.request import Update
-from mdha.runtime.server.choices import Choice, usage
-from mdha.runtime.server.guard import Exchange
-from mdha.runtime.server.registry import Registry
-from mdha.runtime.server.schemas import ChatBody, CompletionBody, EmbeddingBody, Generation, parse, prompts_of
-from mdha.runtime.server.workers import Arrays, BatchWorker, DecodeWorker
-from mdha.runtime.text.chat_template import render_chat
+
+from ..engine.request import Request as Generating
+from ..engine.request import Update
+from ..text.chat_template import render_chat
+from .choices import Choice, usage
+from .guard import Exchange
+from .registry import Registry
+from .schemas import ChatBody, CompletionBody, EmbeddingBody, Generation, parse, prompts_of
+from .workers import Arrays, BatchWorker, DecodeWorker
 
 _MOST_INPUTS = 2048
 _COMPLETION_TOKENS = 16  # OpenAI's default

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from mdha.errors import InputError
-from mdha.runtime.backends import open_backend
-from mdha.runtime.bundle.files import Bundle, open_bundle
-from mdha.runtime.model import Model
-from mdha.runtime.server.logs import log
-from mdha.runtime.server.metrics import Metrics
-from mdha.runtime.server.settings import ApiError, Settings
-from mdha.runtime.server.workers import BatchWorker, DecodeWorker, Worker
+
+from ..backends import open_backend
+from ..bundle.files import Bundle, open_bundle
+from ..model import Model
+from .logs import log
+from .metrics import Metrics
+from .settings import ApiError, Settings
+from .workers import BatchWorker, DecodeWorker, Worker
 
 Kind = TypeVar("Kind", bound=Worker)
 _CACHED_SEQUENCES, _MOST_CACHE_BYTES = 8, 2**30

@@ -5,8 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from mdha.errors import invalid_fields
-from mdha.runtime.engine.sampler import SamplingParams, stop_strings
-from mdha.runtime.server.settings import ApiError
+
+from ..engine.sampler import SamplingParams, stop_strings
+from .settings import ApiError
 
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 

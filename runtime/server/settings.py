@@ -6,7 +6,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from mdha.errors import InputError, MdhaError, invalid_fields
-from mdha.runtime.engine.sampler import NonFiniteError
+
+from ..engine.sampler import NonFiniteError
 
 
 class Settings(BaseModel):

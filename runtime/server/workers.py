@@ -13,12 +13,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mdha._files import read_json
-from mdha.runtime.engine.request import Request, Update
-from mdha.runtime.engine.sampler import NonFiniteError
-from mdha.runtime.model import Model
-from mdha.runtime.parity.cases import load_cases
-from mdha.runtime.server.metrics import Metrics
-from mdha.runtime.server.settings import ApiError
+
+from ..engine.request import Request, Update
+from ..engine.sampler import NonFiniteError
+from ..model import Model
+from ..parity.cases import load_cases
+from .metrics import Metrics
+from .settings import ApiError
 
 Arrays = dict[str, np.ndarray]
 

@@ -5,9 +5,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from mdha.runtime.backends.base import Backend, Bound
-from mdha.runtime.bundle.manifest import StateSpec
-from mdha.runtime.state.memory import Buffer, Memory, View, aligned
+from ..backends.base import Backend, Bound
+from ..bundle.manifest import StateSpec
+from .memory import Buffer, Memory, View, aligned
 
 
 class StateBuffer:

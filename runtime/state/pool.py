@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from mdha.errors import InputError
-from mdha.runtime.backends.base import Arrays, Backend, Bindings
-from mdha.runtime.state.buffers import StateBuffer, empty_buffers
-from mdha.runtime.state.memory import Buffer, View, dense
-from mdha.runtime.state.step_inputs import StepInputs
+
+from ..backends.base import Arrays, Backend, Bindings
+from .buffers import StateBuffer, empty_buffers
+from .memory import Buffer, View, dense
+from .step_inputs import StepInputs
 
 Outputs = dict[str, np.ndarray]
 

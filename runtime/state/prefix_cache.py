@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mdha.runtime.state.pool import Pool, Slot, Snapshot
+from .pool import Pool, Slot, Snapshot
 
 BLOCK = 128
 """Prefill saves a segment at each multiple of this many tokens."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mdha.runtime.backends.base import Arrays, Backend
+from ..backends.base import Arrays, Backend
 
 Feed = tuple[int, Sequence[int], int]
 """A row of the batch, its new tokens, and for how many of the last it wants logits."""

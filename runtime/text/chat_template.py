@@ -9,7 +9,8 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mdha.errors import InputError, brief
-from mdha.runtime.server.schemas import ChatMessage
+
+from ..server.schemas import ChatMessage
 
 
 def _refuse(message: str) -> NoReturn:
