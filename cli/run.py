@@ -46,11 +46,11 @@ def run(
             np.savez(stream, allow_pickle=False, **results)
     if as_json:
         print(json.dumps({name: array.tolist() for name, array in results.items()}))
-    elif manifest.classifies:
+    elif manifest.head and manifest.classifies:
         for index, scores in enumerate(results["scores"]):
             chances = np.exp(scores - log_sum_exp(scores))
             print(end="\n" * bool(index))
-            print_table((f"{chances[i]:.4f}", manifest.config["labels"][i]) for i in likeliest(scores, 5))
+            print_table((f"{chances[i]:.4f}", manifest.head.labels[i]) for i in likeliest(scores, 5))
     else:
         for name, array in results.items():
             print(f"{name} {array.dtype} {list(array.shape)}")

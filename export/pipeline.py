@@ -70,6 +70,12 @@ def export(
         limits=adapter.limits,
         graphs={name: graph.spec for name, graph in graphs.items()},
         state=adapter.state(),
+        stages=adapter.stages(),
+        text=adapter.text,
+        head=adapter.head,
+        image=adapter.image,
+        independent_rows=adapter.independent_rows,
+        reference=adapter.reference,
         tolerances=dict(tolerances or {}),
         tools=versions("torch", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu"),
     )

@@ -123,10 +123,10 @@ class Model(_Closing):
         self._bundle, self._backend, self._manifest = bundle, backend, bundle.manifest
         self._scheduler: Scheduler | None = None
         self._lock = threading.RLock()
-        config, length = self._manifest.config, self._manifest.limits.max_length or 0
+        text, length = self._manifest.text, self._manifest.limits.max_length or 0
         self._tokenizer = open_tokenizer(bundle.file("tokenizer.json"))
-        self._vocabulary = Vocabulary(config.get("vocab_size", 0), length, self._tokenizer)
-        self._sources = Vocabulary(config.get("source_vocab_size") or self._vocabulary.size, length, self._tokenizer)
+        self._vocabulary = Vocabulary(self._manifest.vocab_size, length, self._tokenizer)
+        self._sources = Vocabulary((text and text.source_vocab_size) or self._vocabulary.size, length, self._tokenizer)
         if self._manifest.generates:
             try:
                 self._scheduler = Scheduler(Pool(backend, state_bytes), prefix_cache_bytes, speculate)
@@ -254,10 +254,11 @@ class Model(_Closing):
         return self._scheduler
 
     def _request(self, prompt: Any, settings: SamplingParams, add_special_tokens: bool = True) -> Request:
-        limit, config = self._decoding().pool.max_length, self._manifest.config
+        limit, tokens = self._decoding().pool.max_length, self._manifest.text
+        assert tokens is not None
         source, context = None, []
         if self._manifest.kind == "encoder_decoder":
-            source, ids = self._sources.ids(prompt, add_special_tokens), [config["start_id"]]
+            source, ids = self._sources.ids(prompt, add_special_tokens), [tokens.start_id or 0]
         else:
             ids = context = self._vocabulary.ids(prompt, add_special_tokens)
         if len(ids) == limit and settings.max_tokens:
@@ -266,7 +267,7 @@ class Model(_Closing):
             raise InputError("this bundle has no tokenizer, so stop strings cannot be matched")
         text = TextStream(self._tokenizer, context, settings.stop) if self._tokenizer else None
         room = min(settings.max_tokens, limit - len(ids))
-        return Request(ids, source, settings, room, frozenset(config["eos_ids"]), text)
+        return Request(ids, source, settings, room, frozenset(tokens.eos_ids), text)
 
     def _follow(self, requests: list[Request]) -> Iterator[tuple[Request, Update]]:
         """Runs the scheduler until the requests end. Other threads' ticks move them on too."""

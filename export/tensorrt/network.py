@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from mdha.errors import BackendError
 from mdha.runtime.bundle.files import Bundle
-from mdha.runtime.graph.editing import read_graph
 from mdha.runtime.graph.tensorrt import lower_for_tensorrt
 
 
@@ -22,7 +21,7 @@ class Parsed:
 
 def parse_graph(trt: Any, logger: Any, bundle: Bundle, graph: str, plugin: bool, fused_attention: bool) -> Parsed:
     path = bundle.path / bundle.manifest.graphs[graph].file
-    model = read_graph(path)
+    model = bundle.read_graph(graph)
     rewrites = lower_for_tensorrt(model, plugin, fused_attention)
     if plugin and graph == "model" and "plugin convolutions" not in rewrites:
         raise BackendError("this model has no causal depthwise convolution with state; leave --plugin out")

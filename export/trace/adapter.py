@@ -9,7 +9,18 @@ import onnx_ir as ir
 
 from mdha._progress import Progress
 from mdha.errors import InputError
-from mdha.runtime.bundle.manifest import GraphSpec, Kind, Limits, Manifest, StateSpec
+from mdha.runtime.bundle.image_settings import ImageSettings
+from mdha.runtime.bundle.manifest import (
+    GraphSpec,
+    HeadSettings,
+    Kind,
+    Limits,
+    Manifest,
+    Reference,
+    StageSpec,
+    StateSpec,
+    TextSettings,
+)
 from mdha.runtime.parity.cases import Case, Results
 
 DEFAULT_MAX_LENGTH = 4096
@@ -27,6 +38,11 @@ class Adapter(ABC):
     config: dict[str, Any]
     limits: Limits
     notes: list[str]
+    reference: Reference
+    text: TextSettings | None = None
+    head: HeadSettings | None = None
+    image: ImageSettings | None = None
+    independent_rows = True
 
     @abstractmethod
     def trace(self) -> dict[str, Traced]: ...
@@ -49,6 +65,10 @@ class Adapter(ABC):
 
     def state(self) -> list[StateSpec]:
         """Known once it is traced."""
+        return []
+
+    def stages(self) -> list[StageSpec]:
+        """Known once it is traced. `run` records each, and each state tensor."""
         return []
 
     def write_files(self, folder: Path) -> None:  # noqa: B027

@@ -14,7 +14,7 @@ from mdha.models.checkpoint import Architecture
 from mdha.models.decoder import LanguageModel
 from mdha.models.encoder_decoder import EncoderDecoder
 from mdha.models.mixing import Observer
-from mdha.runtime.bundle.manifest import Limits, Manifest, StateSpec
+from mdha.runtime.bundle.manifest import Limits, Manifest, Reference, StateSpec, TextSettings
 from mdha.runtime.parity.cases import Case, Results, Row
 from mdha.runtime.parity.recorder import Recorder, is_conv_state
 from mdha.runtime.text.tokenizer import Vocabulary
@@ -70,7 +70,8 @@ class GeneratorAdapter(Adapter):
             config.model_dump(mode="json"),
         )
         self.limits = Limits(max_length=self._length, max_batch=max_batch, max_chunk=self._chunk)
-        self.notes = []
+        self.notes, self.reference = [], Reference(kind="module", name=type(original or model).__name__)
+        self.text = TextSettings(**{name: self.config[name] for name in TextSettings.model_fields.keys() & self.config})
         self._targets = Vocabulary(config.vocab_size, self._length, model.tokenizer)
         size = self.config.get("source_vocab_size") or config.vocab_size
         self._sources = Vocabulary(size, self._length, model.tokenizer)

@@ -14,7 +14,8 @@ from mdha.models.encoder import Encoder
 from mdha.models.gridmask import GridMask
 from mdha.models.mixing import Mixer
 from mdha.models.vision import VisionTransformer
-from mdha.runtime.bundle.manifest import GraphSpec, Limits, Manifest, TensorSpec
+from mdha.runtime.bundle.image_settings import ImageSettings
+from mdha.runtime.bundle.manifest import GraphSpec, HeadSettings, Limits, Manifest, Reference, TensorSpec, TextSettings
 from mdha.runtime.graph.editing import inputs_of
 from mdha.runtime.inputs.arrays import checked, read_arrays, read_inputs
 from mdha.runtime.parity.cases import Case, Results
@@ -74,6 +75,7 @@ class _OurAdapter(Adapter):
     def __init__(self, model: Encoder | VisionTransformer, output: str, limits: Limits) -> None:
         self._model, self._output, self.limits = model, output, limits
         self.config, self.notes = model.config.model_dump(mode="json"), []
+        self.reference = Reference(kind="module", name=type(model).__name__)
 
     def write_files(self, folder: Path) -> None:
         self._model._write_text_files(folder)
@@ -98,6 +100,8 @@ class EncoderAdapter(_OurAdapter):
         self._length = length_limit(max_length, model.config.max_length)
         super().__init__(model, model.config.output, Limits(max_length=self._length, max_batch=max_batch))
         self._vocabulary = Vocabulary(model.config.vocab_size, self._length, model.tokenizer)
+        self.text = TextSettings(vocab_size=model.config.vocab_size)
+        self.head = HeadSettings(**model.config.model_dump(include=set(HeadSettings.model_fields)))
 
     def trace(self) -> dict[str, Traced]:
         shape: list[int | str] = ["batch", "length"]
@@ -147,6 +151,15 @@ class VisionAdapter(_OurAdapter):
     def __init__(self, model: VisionTransformer, max_batch: int) -> None:
         super().__init__(model, "scores", Limits(max_length=None, max_batch=max_batch))
         self._shape = [model.config.channels, model.config.image_size, model.config.image_size]
+        config = model.config
+        self.head = HeadSettings(output="scores", labels=list(config.labels))
+        self.image = ImageSettings(
+            size=config.image_size,
+            channels=config.channels,
+            mean=list(config.image_mean),
+            std=list(config.image_std),
+            resample=config.resample,
+        )
 
     def trace(self) -> dict[str, Traced]:
         inputs = [TensorSpec(name="pixels", dtype="float32", shape=["batch", *self._shape])]
@@ -209,6 +222,7 @@ class ModuleAdapter(Adapter):
         )
         independent = "batch" in self._axes and not self._examples.mixes("batch")
         self.config: dict[str, Any] = {"class": type(module).__name__, "independent_rows": independent}
+        self.independent_rows, self.reference = independent, Reference(kind="module", name=type(module).__name__)
         ranges = ", ".join(f"{axis} {least} to {most}" for axis, (least, most) in self._axes.items())
         self.notes = [f"dynamic axes: {ranges or 'none'}"]
 

@@ -118,7 +118,9 @@ def state_specs(model: LanguageModel, max_length: int, max_chunk: int) -> list[S
         for part, shape, update in kinds:
             name = f"layers.{layer}.{part}"
             output = None if update == "constant" else f"{name}.next"
-            specs.append(StateSpec(name=name, output=output, dtype="float32", shape=shape, update=update))  # type: ignore[arg-type]
+            specs.append(
+                StateSpec(name=name, output=output, dtype="float32", shape=shape, update=update, role=part, layer=layer)
+            )  # type: ignore[arg-type]
     return specs
 
 

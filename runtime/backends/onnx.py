@@ -13,7 +13,7 @@ from mdha.plugins import native
 
 from ..bundle.files import Bundle
 from ..graph.cpu import lower_for_cpu
-from ..graph.editing import nodes_of, read_graph, values_of
+from ..graph.editing import nodes_of, values_of
 from ..graph.emulation import emulate_narrow_floats
 from ..graph.native import WEIGHTS
 from ..state.memory import HostMemory
@@ -37,7 +37,7 @@ class OnnxBackend(Backend):
         # Bindings remember the place, not the array, which would keep a long chunk's logits alive.
         self._logits, self._logits_place = np.empty((0, 0, 0), np.float32), (0, (0, 0))
         for name, spec in bundle.manifest.graphs.items():
-            model = read_graph(bundle.path / spec.file)
+            model = bundle.read_graph(name)
             self._constants[name] = self._lower(model)
             if name == "model" and bundle.manifest.generates:  # Fused kernels leave some inputs with no reader.
                 self._unread = {value.name for value in model.graph.inputs if not value.uses()}

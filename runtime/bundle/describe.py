@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from typing import Any
 
-from ..graph.editing import read_graph
 from ..parity.self_check import verdicts
 from .engine_records import read_records
 from .files import open_bundle
@@ -13,8 +12,8 @@ from .files import open_bundle
 def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:
     bundle = open_bundle(path)
     manifest, graphs = bundle.manifest, []
-    for spec in manifest.graphs.values():
-        model = read_graph(bundle.path / spec.file)
+    for name, spec in manifest.graphs.items():
+        model = bundle.read_graph(name)
         graphs.append(
             {
                 "file": spec.file,
@@ -24,7 +23,7 @@ def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:
                 "operators": dict(Counter(node.op_type for node in model.graph).most_common()),
             }
         )
-    state = Counter((x.name.rpartition(".")[2], x.dtype, tuple(x.shape), x.update) for x in manifest.state)
+    state = Counter((x.role, x.dtype, tuple(x.shape), x.update) for x in manifest.state)
     checked = verdicts(bundle)
     return {
         "kind": manifest.kind,

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 from pydantic import ValidationError
 
 from mdha._files import read_json
 from mdha.errors import BundleError, InputError, invalid_fields
 
+from ..graph.editing import read_graph
 from .manifest import FORMAT_VERSION, Manifest
+from .migrations import migrate_graph, migrate_manifest
 
 MANIFEST = "manifest.json"
 _REMEDY = "copy the bundle again, or export it again"
@@ -28,6 +31,12 @@ class Bundle:
     def graph_hash(self) -> str:
         """Changes with any node or weight."""
         return digest({name: sha for name, sha in self.manifest.files.items() if ".onnx" in name})
+
+    def read_graph(self, name: str) -> ir.Model:
+        """A new copy, in today's format."""
+        model = read_graph(self.path / self.manifest.graphs[name].file)
+        migrate_graph(model, self.manifest.format_version)
+        return model
 
     def file(self, name: str) -> Path | None:
         """The path of an optional file. One that the manifest does not list is no part of the bundle."""
@@ -76,13 +85,12 @@ def _read_manifest(path: Path) -> Manifest:
             f"{path.parent} has format version {version}, but this mdha reads up to {FORMAT_VERSION}; upgrade mdha"
         )
     checksum = fields.pop("checksum", None)
+    if not isinstance(fields.get("files", {}), dict) or checksum != _checksum(fields):
+        raise BundleError(f"{path} was altered (its checksum differs); {_REMEDY}")
     try:
-        manifest = Manifest.model_validate(fields)
+        return Manifest.model_validate(migrate_manifest(fields))
     except ValidationError as error:
         raise BundleError(f"{path} is not a valid manifest ({invalid_fields(error)}); {_REMEDY}") from None
-    if checksum != _checksum(fields):
-        raise BundleError(f"{path} was altered (its checksum differs); {_REMEDY}")
-    return manifest
 
 
 def seal(folder: Path, manifest: Manifest) -> Bundle:

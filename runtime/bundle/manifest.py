@@ -5,10 +5,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-FORMAT_VERSION = 1
+from .image_settings import ImageSettings
+
+FORMAT_VERSION = 2
 
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4", "fp8"]
 Kind = Literal["decoder", "encoder_decoder", "encoder", "vision", "module"]
+Role = Literal["conv", "key", "value", "cross_key", "cross_value"]
+Stage = Literal["embedding", "projection", "convolution", "attention", "cross-attention", "feed-forward"]
 
 
 class Record(BaseModel):
@@ -28,10 +32,25 @@ class StateSpec(Record):
     output: str | None
     dtype: str
     shape: list[int]
-    """Of one sequence. The graph has the batch in front."""
+    """Of one sequence: [rows, channels] for `replace`, else [heads, capacity, head size]."""
     update: Literal["append", "replace", "constant"]
     """`append` is written in place along the last axis but one, `replace` is new after each step, and
     `constant` comes from the encoder graph, once per sequence."""
+    role: Role
+    layer: int | None
+    module: str = ""
+    """The path of the source model's module that it belongs to."""
+    initial: float | list[list[float]] = 0.0
+    """What a new sequence starts from, broadcast to `shape`. Only `replace` state may have another than zero."""
+
+
+class StageSpec(Record):
+    """A tensor inside the graph that the gate compares, to locate a fault."""
+
+    name: str
+    stage: Stage
+    layer: int | None
+    module: str = ""
 
 
 class GraphSpec(Record):
@@ -49,15 +68,57 @@ class Limits(Record):
     max_chunk: int | None = None
 
 
+class TextSettings(Record):
+    vocab_size: int
+    source_vocab_size: int | None = None
+    eos_ids: list[int] = []
+    start_id: int | None = None
+    """An encoder-decoder's first target token."""
+
+
+class HeadSettings(Record):
+    """What an encoder or a vision model gives."""
+
+    output: Literal["hidden", "embedding", "scores"]
+    pooling: Literal["mean", "first"] = "mean"
+    labels: list[str] = []
+
+
+class Reference(Record):
+    """What computed the results that the gate held the bundle to."""
+
+    kind: Literal["module", "transformers", "reimplementation", "unrecorded"]
+    name: str = ""
+    assumed: list[str] = []
+    """What a reimplementation took for granted, since the source's files do not say."""
+
+    def __str__(self) -> str:
+        text = {
+            "module": f"the module's own forward pass ({self.name})",
+            "transformers": f"transformers ({self.name})",
+            "reimplementation": f"mdha's reimplementation of {self.name} only, not the original code",
+            "unrecorded": "recorded results (this bundle does not say what computed them)",
+        }[self.kind]
+        return f"{text}, assuming {', '.join(self.assumed)}" if self.assumed else text
+
+
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
     kind: Kind
     source: str
     config: dict[str, Any]
+    """The source model's settings, for people to read. The runtime reads the typed fields instead."""
     precision: Precision
     limits: Limits
     graphs: dict[str, GraphSpec]
     state: list[StateSpec] = []
+    stages: list[StageSpec] = []
+    text: TextSettings | None = None
+    head: HeadSettings | None = None
+    image: ImageSettings | None = None
+    independent_rows: bool = True
+    """Whether the graph shows that no row of a batch affects another, so that requests may share a run."""
+    reference: Reference = Reference(kind="unrecorded")
     notes: list[str] = []
     """What the export found and decided."""
     tolerances: dict[str, float] = {}
@@ -73,7 +134,7 @@ class Manifest(Record):
 
     @property
     def classifies(self) -> bool:
-        return self.kind == "vision" or self.config.get("output") == "scores"
+        return self.head is not None and self.head.output == "scores"
 
     @property
     def state_bytes(self) -> int:
@@ -82,4 +143,4 @@ class Manifest(Record):
 
     @property
     def vocab_size(self) -> int:
-        return int(self.config["vocab_size"])
+        return self.text.vocab_size if self.text else 0

@@ -64,10 +64,10 @@ def _converted(spec: TensorSpec, value: Any) -> np.ndarray:
 def read_inputs(path: Path, manifest: Manifest) -> dict[str, np.ndarray]:
     if manifest.generates:
         raise InputError("this bundle decodes with state; use `mdha generate`")
-    if manifest.kind == "vision" and not zipfile.is_zipfile(path):
+    if manifest.image is not None and not zipfile.is_zipfile(path):
         from .images import read_image
 
-        return {"pixels": read_image(path, manifest.config)}
+        return {"pixels": read_image(path, manifest.image)}
     return read_arrays(path)
 
 

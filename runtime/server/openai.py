@@ -83,7 +83,7 @@ def openai_routes(registry: Registry) -> APIRouter:
     def prepare_embedding(raw: bytes) -> tuple[EmbeddingBody, BatchWorker, list[list[int]]]:
         body = parse(EmbeddingBody, raw)
         worker = registry.worker(body.model, BatchWorker)
-        if worker.model._manifest.config.get("output") not in ("embedding", "hidden"):
+        if worker.model._manifest.kind != "encoder" or worker.model._manifest.classifies:
             raise InputError(f"{body.model} gives no embeddings; use /v2/models/NAME/infer")
         return body, worker, [worker.model._vocabulary.ids(x) for x in prompts_of(body.input, _MOST_INPUTS)]
 
@@ -92,10 +92,11 @@ def openai_routes(registry: Registry) -> APIRouter:
         body, worker, rows = await asyncio.to_thread(prepare_embedding, await request.body())
         tokens, size = sum(map(len, rows)), worker.model._manifest.limits.max_batch
         request.scope["mdha"].facts.update(model=worker.name, prompt_tokens=tokens)
-        vectors = []
+        vectors, head = [], worker.model._manifest.head
+        assert head is not None
         for start in range(0, len(rows), size):  # A batch at a time, so that other requests get their turn.
             results = await worker.run([_one_row(ids) for ids in rows[start : start + size]])
-            vectors += [_pooled(result, worker.model._manifest.config["pooling"]) for result in results]
+            vectors += [_pooled(result, head.pooling) for result in results]
         return await asyncio.to_thread(_embedded, body, vectors, tokens)
 
     return router

@@ -165,7 +165,7 @@ class BatchWorker(Worker):
         manifest = model._manifest
         graph = manifest.graphs["model"]
         self._shapes = {spec.name: spec.shape for spec in graph.inputs + graph.outputs}
-        independent = manifest.config.get("independent_rows", manifest.kind != "module")
+        independent = manifest.independent_rows
         self._merges = independent and all(shape.count("batch") == 1 for shape in self._shapes.values())
         self._pads = manifest.kind == "encoder"
         self._waiting: deque[_Job] = deque()
