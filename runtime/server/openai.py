@@ -67,7 +67,7 @@ def openai_routes(registry: Registry) -> APIRouter:
         limits = (body.max_completion_tokens, body.max_tokens, worker.model._manifest.limits.max_length)
         most = next(limit for limit in limits if limit is not None)
         settings = body.sampling(most, (body.top_logprobs or 0) if body.logprobs else None)
-        prompt = render_chat(worker.chat, body.messages)
+        prompt = render_chat(worker.chat, [x.model_dump(include={"role", "content", "name"}) for x in body.messages])
         return body, worker, [worker.model._request(prompt, settings, add_special_tokens=False)]
 
     @router.post("/v1/completions")

@@ -17,6 +17,8 @@ class Vocabulary:
     """The ids that one input of a model takes, with the tokenizer if there is one."""
 
     def __init__(self, size: int, max_length: int, tokenizer: Tokenizer | None) -> None:
+        if tokenizer is not None and (tokenizer.padding or tokenizer.truncation):
+            tokenizer = plain_tokenizer(tokenizer.to_str())
         self.size, self.max_length, self.tokenizer = size, max_length, tokenizer
 
     def ids(self, prompt: Any, add_special_tokens: bool = True) -> list[int]:
@@ -65,7 +67,15 @@ class Vocabulary:
 
 
 def open_tokenizer(path: Path | None) -> Tokenizer | None:
-    return Tokenizer.from_str(path.read_text("utf-8")) if path else None
+    return plain_tokenizer(path.read_text("utf-8")) if path else None
+
+
+def plain_tokenizer(text: str) -> Tokenizer:
+    """The tokenizer in a tokenizer.json, without the padding and truncation that its last use left in it."""
+    tokenizer = Tokenizer.from_str(text)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 def parse_ids(text: str) -> list[int]:

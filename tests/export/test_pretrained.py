@@ -29,12 +29,11 @@ def test_language_models_give_the_same_greedy_tokens(name, tmp_path):
     assert stored <= 1.15 * 4 * theirs.num_parameters()
     if tokenizer.chat_template:
         from mdha._files import read_json
-        from mdha.runtime.server.schemas import ChatMessage
         from mdha.runtime.text.chat_template import render_chat
 
         turn = {"role": "user", "content": "Hello"}
         rendered = tokenizer.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
-        assert render_chat(read_json(tmp_path / "b" / "chat.json"), [ChatMessage(**turn)]) == rendered
+        assert render_chat(read_json(tmp_path / "b" / "chat.json"), [turn]) == rendered
 
 
 def test_vit_gives_the_same_top_five_for_an_image_file(tmp_path):

@@ -6,7 +6,6 @@ import pytest
 
 from mdha import InputError
 from mdha.runtime import load
-from mdha.runtime.server.schemas import ChatMessage
 from mdha.runtime.text.chat_template import render_chat
 from tests.runtime.server.conftest import metric, serving
 from tests.support import models
@@ -90,7 +89,7 @@ def test_chat_uses_the_bundles_template(server, local):
 )
 def test_a_template_stays_in_its_sandbox(template):
     with pytest.raises(InputError, match="refused"):
-        render_chat({"template": template}, [ChatMessage(role="user", content="a")])
+        render_chat({"template": template}, [{"role": "user", "content": "a"}])
 
 
 def test_embeddings_of_more_inputs_than_a_batch(server, embedder):
