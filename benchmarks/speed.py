@@ -77,12 +77,12 @@ def python_share() -> float:
     """Of `generate`'s time per token in int8, all that is not inside onnxruntime's run call."""
     model, inside, shares = load(bundle(BASE, "int8"), "cpu", threads=THREADS), [0.0], []
 
-    def timed(session: object, binding: object, execute: Callable[..., None] = model._backend._execute) -> None:
+    def timed(session: object, binding: object, execute: Callable[..., None] = model.engine.backend._execute) -> None:
         start = time.perf_counter()
         execute(session, binding)
         inside[0] += time.perf_counter() - start
 
-    with mock.patch.object(model._backend, "_execute", timed):
+    with mock.patch.object(model.engine.backend, "_execute", timed):
         for _ in range(25):
             tokens = model.stream([1] * 96, 80)
             next(tokens)

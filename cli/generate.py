@@ -36,13 +36,13 @@ def generate(
     from mdha.runtime.text.tokenizer import parse_ids
 
     with load(bundle, backend, threads=threads, device=device, speculate=speculate) as model:
-        model._decoding()
-        given = prompt if model._tokenizer else parse_ids(prompt)
+        model.engine.require_generator()
+        given = prompt if model.engine.tokenizer else parse_ids(prompt)
         pieces = model.stream(
             given, max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop
         )
         say_backend(model, backend)
         for index, piece in enumerate(pieces):
-            sys.stdout.write(piece if model._tokenizer else " " * bool(index) + str(piece))
+            sys.stdout.write(piece if model.engine.tokenizer else " " * bool(index) + str(piece))
             sys.stdout.flush()
     print()

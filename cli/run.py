@@ -39,7 +39,7 @@ def run(
     if output is not None and output.resolve() == file.resolve():
         raise InputError("--output would overwrite the input; choose another file")
     with load(bundle, backend, threads=threads, device=device) as model:
-        results, manifest = model.run(**read_inputs(file, model._manifest)), model._manifest
+        results, manifest = model.run(**read_inputs(file, model.engine.manifest)), model.engine.manifest
         say_backend(model, backend)
     if output is not None:
         with output.open("wb") as stream:

@@ -15,4 +15,4 @@ def test_it_verifies_against_its_cases_and_its_checkpoint_on_the_tuned_path(fold
     assert_parity(folder / "bundle", backend="cpu")
     assert_parity(folder / "bundle", folder / "checkpoint", backend="cpu")
     with load(folder / "bundle", "cpu") as model:
-        assert {"fused attentions", "fused convolutions", "integer products"} <= model._backend.rewrites.keys()
+        assert {"fused attentions", "fused convolutions", "integer products"} <= model.engine.backend.rewrites.keys()

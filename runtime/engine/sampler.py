@@ -1,9 +1,9 @@
 """Choosing the next token."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,16 +18,30 @@ class NonFiniteError(BackendError):
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How one request generates. Python, the commands and the server all pass their options through it."""
+
     max_tokens: int = 64
     temperature: float = 0.0
+    """0 is greedy."""
     top_k: int | None = None
     top_p: float = 1.0
     seed: int | None = None
     stop: tuple[str, ...] = ()
+    """Also given as None, one string or a list."""
     logprobs: int | None = None
     """Report each token's log-probability, and this many of the likeliest alternatives."""
 
+    @classmethod
+    def of(cls, max_tokens: int, options: dict[str, Any]) -> Self:
+        """From the keyword arguments of `Model.generate`, whose result has no place for log-probabilities."""
+        known = [field.name for field in fields(cls) if field.name != "logprobs"]
+        if unknown := options.keys() - known:
+            raise TypeError(f"there is no generation option {min(unknown)!r}; choose from {', '.join(known)}")
+        return cls(max_tokens, **options)
+
     def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", stop_strings(self.stop))
+
         def require(name: str, kind: type, low: float, high: float, wanted: str) -> None:
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]

@@ -70,8 +70,8 @@ def test_tensorrt_is_held_to_the_canonical_graphs_results(reduced, prepare, prec
 def test_a_row_never_depends_on_its_neighbours(reduced, prepare, precision, backend):
     assert_parity(reduced(precision).path, backend=prepare(reduced(precision).path, backend), threads=1)
     with load(reduced(precision).path, "cpu", threads=1) as model:
-        pool, results = model._decoding().pool, []
-        assert ("integer products" in model._backend.rewrites) == precision.startswith("int")
+        pool, results = model.engine.pool, []
+        assert ("integer products" in model.engine.backend.rewrites) == precision.startswith("int")
         for other in (1, 2):
             slots = [pool.acquire(), pool.acquire()]
             pool.step(slots, [ids(5), ids(9, other)])

@@ -45,7 +45,7 @@ def test_decoders_follow_the_formulas_through_the_runtime_on_the_tuned_path(fami
     assert_parity(made.path, backend=prepare(made.path, backend), threads=1)
     with load(made.path, "cpu", threads=1) as model, model.sequence() as sequence:
         close([sequence.feed([token]) for token in tokens], Oracle(made.model).logits(tokens))
-        rewrites = model._backend.rewrites
+        rewrites = model.engine.backend.rewrites
     assert rewrites.get("fused attentions") == (None if name == "wide kernel, odd head size" else 2)
     stateless = name in ("plain transformer", "full convolution", "width-one kernel")
     assert rewrites.get("fused convolutions") == (None if stateless else 2)
@@ -91,8 +91,8 @@ def test_batch_norm_is_folded_into_grouped_2d_convolutions(family):
 def test_a_source_is_encoded_once_per_request(family, on_backend, monkeypatch):
     made, sources = family("encoder-decoder"), [ids(n, n, vocab=33) for n in (1, 9, 4)]
     model, graphs = on_backend(made.path), []
-    run = model._backend.run
-    monkeypatch.setattr(model._backend, "run", lambda graph, *rest: graphs.append(graph) or run(graph, *rest))
+    run = model.engine.backend.run
+    monkeypatch.setattr(model.engine.backend, "run", lambda graph, *rest: graphs.append(graph) or run(graph, *rest))
     for source, completion in zip(sources, model.generate_batch(sources, 6), strict=True):
         logits = made.model(torch.tensor([source]), torch.tensor([[0, *completion.token_ids[:-1]]]))
         assert completion.token_ids == logits[0].argmax(1).tolist()

@@ -13,7 +13,7 @@ from tests.support.models import MAX_LENGTH, VOCAB, close, full_pass, ids
 
 
 def state_of(sequence):
-    return sequence._model._decoding().pool.read(sequence._slot, ["append", "replace"])
+    return sequence._engine.pool.read(sequence._slot, ["append", "replace"])
 
 
 def greedy(source, prompt, count):
@@ -55,7 +55,7 @@ def test_every_chunking_gives_the_same_logits_and_state(tiny, on_backend):
 
 def test_ragged_steps_equal_solo_runs(tiny, on_backend):
     """Short rows beside long ones, idle rows between them, and a full row that idles."""
-    pool = on_backend(tiny.path)._decoding().pool
+    pool = on_backend(tiny.path).engine.pool
     slots, seen = [pool.acquire() for _ in range(4)], [[] for _ in range(4)]
     steps = [[1, 2, 9, 0], [4, 0, 0, 5], [1, 5, 16, 1], [1, 0, 0, 1], [0, 41, 1, 0], *[[1, 0, 1, 1]] * 4]
     for step, sizes in enumerate(steps):
@@ -68,7 +68,7 @@ def test_ragged_steps_equal_solo_runs(tiny, on_backend):
 
 def test_a_reused_slot_inherits_nothing(tiny, on_backend):
     model = on_backend(tiny.path)
-    pool, long = model._decoding().pool, model.sequence()
+    pool, long = model.engine.pool, model.sequence()
     long.feed(ids(20))
     model.logits(ids(30))
     for bank in pool._banks:
@@ -122,7 +122,7 @@ def test_batched_generation_equals_greedy_full_passes(tiny, on_backend):
 
 def test_more_slots_than_one_batch_holds(tiny, on_backend):
     model = on_backend(tiny.path, state_bytes=7 * 50_500)
-    assert model._decoding().pool.max_slots == 7
+    assert model.engine.pool.max_slots == 7
     prompts = [ids(2 + index, index) for index in range(7)]
     assert [x.token_ids for x in model.generate_batch(prompts, 6)] == [greedy(tiny.model, p, 6) for p in prompts]
 
@@ -144,7 +144,7 @@ def test_threads_get_their_own_results_and_keep_them(tiny, on_backend):
 
 def test_a_snapshot_restores_any_token(tiny, on_backend):
     model = on_backend(tiny.path)
-    pool, sequence = model._decoding().pool, model.sequence()
+    pool, sequence = model.engine.pool, model.sequence()
     sequence.feed(ids(6))
     snapshot = pool.save(sequence._slot, 2)
     saved = pool.backend.memory.download(dense(snapshot.buffer, (1, 1, snapshot.buffer.size)))

@@ -91,7 +91,7 @@ def test_each_corner_of_each_profile_runs_and_one_past_it_is_refused(tiny, engin
         assert all(np.all(np.diff(sizes, axis=0) >= 0) for sizes in shapes.values())
         assert len({tuple(size[0] for size in sizes) for name, sizes in shapes.items() if name != "window"}) == 1
     with load(engine, "tensorrt") as model:
-        pool = model._decoding().pool
+        pool = model.engine.pool
         slots = [pool.acquire() for _ in range(4)]
 
         def arrays_of(batch, length, window):
@@ -100,14 +100,14 @@ def test_each_corner_of_each_profile_runs_and_one_past_it_is_refused(tiny, engin
             return arrays | {"window": np.arange(window)}
 
         def call(batch, length, window):
-            return model._backend.run("model", arrays_of(batch, length, window), pool._bound(0, batch))
+            return model.engine.backend.run("model", arrays_of(batch, length, window), pool._bound(0, batch))
 
         for (batch, length), window in itertools.product([(1, 1), (4, 1), (1, MAX_LENGTH)], [1, 2 * MAX_LENGTH]):
             assert np.isfinite(call(batch, length, window)["logits"]).all()
         with pytest.raises(BackendError, match="tokens with shape"):
             call(1, MAX_LENGTH + 1, 9)
         with pytest.raises(BackendError, match="infer_shapes"):
-            model._backend.run("model", arrays_of(2, 1, 9), pool._bound(0, 1))
+            model.engine.backend.run("model", arrays_of(2, 1, 9), pool._bound(0, 1))
         close(pool.step(slots[:1], [ids(3)])[0]["logits"][0], full_pass(tiny.model, ids(3))[-1])
 
 

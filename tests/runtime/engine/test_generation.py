@@ -121,8 +121,8 @@ def test_bad_requests_are_refused_before_the_first_piece(model, prompt, options,
 def test_speculation_changes_nothing_but_the_number_of_steps(model, demo, options, monkeypatch):
     prompt = "The value of the object is the value of the object. " * 6
     with load(demo, "cpu", threads=1, speculate=True, prefix_cache_bytes=2**24) as guessing:
-        steps, run = [], guessing._backend.run
-        monkeypatch.setattr(guessing._backend, "run", lambda *given: steps.append(1) or run(*given))
+        steps, run = [], guessing.engine.backend.run
+        monkeypatch.setattr(guessing.engine.backend, "run", lambda *given: steps.append(1) or run(*given))
         completion = guessing.generate(prompt, 300, **options)
         assert completion == model.generate(prompt, 300, **options)
         assert options or len(steps) < 0.75 * len(completion.token_ids)

@@ -15,14 +15,14 @@ def long(exported):
 
 
 def submit(model, prompt, max_tokens=3):
-    request, updates = model._request(prompt, SamplingParams(max_tokens, logprobs=0)), []
+    request, updates = model.engine.request(prompt, SamplingParams(max_tokens, logprobs=0)), []
     request.listener = updates.append
-    model._decoding().submit(request)
+    model.engine.scheduler.submit(request)
     return request, updates
 
 
 def drain(model):
-    scheduler = model._decoding()
+    scheduler = model.engine.scheduler
     while scheduler.waiting or scheduler.running:
         scheduler.tick()
     assert scheduler.pool.in_use == 0
@@ -58,7 +58,7 @@ def test_the_cache_stays_within_its_budget(long, on_backend):
     model = on_backend(long.path, prefix_cache_bytes=200_000)
     for seed in range(8):
         assert cached_tokens(model, long.model, ids(100, seed)) == 0
-        assert 0 < model._decoding().cache.size <= 200_000
+        assert 0 < model.engine.scheduler.cache.size <= 200_000
     assert [cached_tokens(model, long.model, ids(100, seed)) for seed in (7, 0)] == [100, 0]
 
 
@@ -67,7 +67,7 @@ def test_decoding_goes_on_while_a_long_prompt_is_read(long, on_backend):
     short, _ = submit(model, ids(3), 9)
     late, _ = submit(model, ids(390))
     for _ in range(2):
-        model._decoding().tick()
+        model.engine.scheduler.tick()
     assert (len(short.generated), len(late.generated)) == (2, 0)
     drain(model)
     assert late.generated == model.generate(ids(390), 3).token_ids
@@ -75,7 +75,7 @@ def test_decoding_goes_on_while_a_long_prompt_is_read(long, on_backend):
 
 def test_cancelling_at_any_stage_frees_the_slot_and_harms_nobody(long, on_backend):
     model = on_backend(long.path)
-    scheduler = model._decoding()
+    scheduler = model.engine.scheduler
     kept, decoding, prefilling, _, queued = (submit(model, ids(n, n), 8)[0] for n in (4, 5, 390, 6, 7))
     for _ in range(2):
         scheduler.tick()
@@ -89,7 +89,7 @@ def test_cancelling_at_any_stage_frees_the_slot_and_harms_nobody(long, on_backen
 
 def test_a_nan_row_fails_alone_and_is_never_cached(long, on_backend):
     model = on_backend(long.path, prefix_cache_bytes=2**24)
-    scheduler = model._decoding()
+    scheduler = model.engine.scheduler
     (healthy, _), (_, updates) = submit(model, ids(4), 8), submit(model, ids(5, 1), 2)
     scheduler.tick()
     bank = next(bank for bank in scheduler.pool._banks if bank.update == "replace")
@@ -103,7 +103,7 @@ def test_a_nan_row_fails_alone_and_is_never_cached(long, on_backend):
 def test_a_sequence_waits_for_generations_that_hold_every_slot(long, on_backend):
     model = on_backend(long.path)
     requests = [submit(model, ids(3, seed), 5)[0] for seed in range(6)]
-    model._decoding().tick()
+    model.engine.scheduler.tick()
     close(model.logits(ids(4)), models.full_pass(long.model, ids(4)))
     drain(model)
     assert [len(request.generated) for request in requests] == [5] * 6
@@ -120,7 +120,7 @@ def test_an_abandoned_stream_gives_its_slot_back(long, on_backend):
 def test_a_draft_is_rolled_back_to_the_accepted_token(long, on_backend, monkeypatch, accepted):
     """Four drafted tokens beside a row with one real token, against plain decoding."""
     model = on_backend(long.path, speculate=True)
-    scheduler, pool = model._decoding(), model._decoding().pool
+    scheduler, pool = model.engine.scheduler, model.engine.pool
     monkeypatch.setattr(Drafter, "draft", lambda self, tokens, most: [])
     expected, beside = (model.generate(ids(5, seed), 12).token_ids for seed in (0, 1))
     (request, _), (other, _) = submit(model, ids(5), 12), submit(model, ids(5, 1), 12)

@@ -1,0 +1,210 @@
+"""A loaded bundle at work. `Model`, the commands and the server are all thin clients of it."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mdha.errors import InputError
+
+from ..backends.base import Backend
+from ..bundle.files import Bundle
+from ..inputs.arrays import checked
+from ..parity.cases import load_cases
+from ..state.pool import Pool, Slot
+from ..text.detokenizer import TextStream
+from ..text.tokenizer import Vocabulary, open_tokenizer
+from .request import Request, Update
+from .sampler import SamplingParams
+from .scheduler import Scheduler
+
+
+class Stats(NamedTuple):
+    waiting: int
+    running: int
+    slots_in_use: int
+    cache_bytes: int
+
+
+class Engine:
+    """Owns the back end, the state and the scheduler. Any thread may call any method."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        backend: Backend,
+        state_bytes: int | None = None,
+        prefix_cache_bytes: int = 0,
+        speculate: bool = False,
+    ) -> None:
+        self.bundle, self.backend, self.manifest = bundle, backend, bundle.manifest
+        self._scheduler: Scheduler | None = None
+        self._lock = threading.RLock()
+        text, length = self.manifest.text, self.manifest.limits.max_length or 0
+        self.tokenizer = open_tokenizer(bundle.file("tokenizer.json"))
+        self.vocabulary = Vocabulary(self.manifest.vocab_size, length, self.tokenizer)
+        self._sources = Vocabulary((text and text.source_vocab_size) or self.vocabulary.size, length, self.tokenizer)
+        if self.manifest.generates:
+            try:
+                self._scheduler = Scheduler(Pool(backend, state_bytes), prefix_cache_bytes, speculate)
+            except InputError:
+                backend.close()
+                raise
+            self._lock = self._scheduler.pool.lock
+        self._close = weakref.finalize(self, _close, self._lock, self._scheduler, backend)
+        self._close.atexit = False
+
+    def close(self) -> None:
+        """Ends every request, and frees the memory now."""
+        self._close()
+
+    @property
+    def scheduler(self) -> Scheduler:
+        self.require_generator()
+        assert self._scheduler is not None
+        return self._scheduler
+
+    @property
+    def pool(self) -> Pool:
+        return self.scheduler.pool
+
+    @property
+    def max_slots(self) -> int:
+        """How many sequences can be open at once."""
+        return self.pool.max_slots
+
+    @property
+    def busy(self) -> bool:
+        """Whether a `tick` has anything to do."""
+        return bool(self.scheduler.waiting or self.scheduler.running)
+
+    def stats(self) -> Stats:
+        """Never waits for a step."""
+        scheduler = self.scheduler
+        cached = scheduler.cache.size if scheduler.cache else 0
+        return Stats(len(scheduler.waiting), len(scheduler.running), scheduler.pool.in_use, cached)
+
+    def require_generator(self) -> None:
+        if self._scheduler is None:
+            raise InputError(f"this bundle holds a stateless model ({self.manifest.kind}); use run instead")
+
+    def warm_up(self) -> None:
+        """Runs each graph on a small input, and leaves nothing in the prefix cache. It raises if the back end fails."""
+        if self._scheduler is None:
+            self.run(load_cases(self.bundle.path)[0].inputs)
+            return
+        prompt = [0] * max(1, min(8, self.pool.max_length - 1))
+        list(self.follow([self.request(prompt, SamplingParams(4))]))
+        with self._lock:
+            if self._scheduler.cache is not None:
+                self._scheduler.cache.clear()
+
+    # Generation
+
+    def request(self, prompt: Any, params: SamplingParams, add_special_tokens: bool = True) -> Request:
+        """Checks and tokenizes a prompt. It never waits for a step."""
+        limit, tokens = self.pool.max_length, self.manifest.text
+        assert tokens is not None
+        source, context = None, []
+        if self.manifest.kind == "encoder_decoder":
+            source, ids = self._sources.ids(prompt, add_special_tokens), [tokens.start_id or 0]
+        else:
+            ids = context = self.vocabulary.ids(prompt, add_special_tokens)
+        if len(ids) == limit and params.max_tokens:
+            raise InputError(f"the prompt fills this bundle's limit of {limit} tokens; shorten it to generate")
+        if params.stop and self.tokenizer is None:
+            raise InputError("this bundle has no tokenizer, so stop strings cannot be matched")
+        text = TextStream(self.tokenizer, context, params.stop) if self.tokenizer else None
+        room = min(params.max_tokens, limit - len(ids))
+        return Request(ids, source, params, room, frozenset(tokens.eos_ids), text)
+
+    def submit(self, request: Request) -> None:
+        """Queues it, without waiting for a step. Its listener hears of each token, and of its end."""
+        self.scheduler.submit(request)
+
+    def cancel(self, request: Request) -> None:
+        """Never waits. The next tick frees the slot."""
+        self.scheduler.cancel(request)
+
+    def tick(self) -> None:
+        """One step for all requests. Errors go to the listeners of the requests that they end."""
+        scheduler = self.scheduler
+        try:
+            scheduler.tick()
+        except Exception as error:  # Whatever it was, nobody may be left waiting.
+            scheduler.fail(error)
+
+    def follow(self, requests: list[Request]) -> Iterator[tuple[Request, Update]]:
+        """Submits the requests and ticks until they end. Other threads' ticks move them on too."""
+        inbox, unfinished = deque[tuple[Request, Update]](), len(requests)
+        try:
+            for request in requests:
+                request.listener = lambda update, request=request: inbox.append((request, update))  # type: ignore[misc]
+                self.submit(request)
+            while unfinished:
+                with self._lock:
+                    while not inbox:
+                        self.tick()
+                request, update = inbox.popleft()
+                if update.error is not None:
+                    raise update.error
+                unfinished -= update.last
+                yield request, update
+        finally:
+            for request in requests:
+                self.cancel(request)
+
+    # Sequences that the caller feeds
+
+    def open(self, source: Any = None) -> Slot:
+        """An empty sequence. An encoder-decoder needs the `source` that it decodes from."""
+        scheduler = self.scheduler
+        if (source is None) == (self.manifest.kind == "encoder_decoder"):
+            raise InputError("pass source= for an encoder-decoder, and only for one")
+        ids = None if source is None else self._sources.ids(source)
+        with self._lock:
+            scheduler.collect()
+            while scheduler.running and scheduler.pool.in_use == scheduler.pool.max_slots:
+                self.tick()  # Generations end by themselves, so their slots are worth waiting for.
+            return scheduler.pool.acquire(ids)
+
+    def feed(self, slot: Slot, ids: Any, every: bool = False) -> np.ndarray:
+        """The logits [n, vocab] after the last of `ids`, or after `every` one."""
+        pool = self.pool
+        tokens = self.vocabulary.ids(ids, add_special_tokens=not slot.length)
+        chunks = [tokens[start : start + pool.max_chunk] for start in range(0, len(tokens), pool.max_chunk)]
+        with self._lock:
+            pool.check_room(slot, len(tokens))
+            found = [pool.step([slot], [c], [len(c) if every else 1])[0]["logits"] for c in chunks]
+        return np.concatenate(found) if every else found[-1]
+
+    def logits(self, ids: Any, source: Any = None) -> np.ndarray:
+        with self._lock:
+            slot = self.open(source)
+            try:
+                return self.feed(slot, ids, every=True)
+            finally:
+                self.pool.release(slot)
+                self.pool.collect()
+
+    # Stateless models
+
+    def run(self, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+        if self.manifest.generates:
+            raise InputError("this bundle decodes with state; use generate, logits or sequence instead of run")
+        inputs = checked(self.manifest, arrays)
+        with self._lock:
+            if not self._close.alive:
+                raise InputError("the model is closed; load it again")
+            return self.backend.run("model", inputs)
+
+
+def _close(lock: "threading.RLock", scheduler: Scheduler | None, backend: Backend) -> None:
+    with lock:
+        if scheduler is not None:
+            scheduler.close()
+            scheduler.pool.close()
+        backend.close()
