@@ -1,6 +1,5 @@
 """Learning what a user's module accepts from one example, and making other inputs like it."""
 
-import copy
 import dataclasses
 import re
 from bisect import bisect_left
@@ -14,18 +13,11 @@ from torch import Tensor, nn
 from mdha.errors import InputError, brief
 from mdha.runtime.bundle.manifest import TensorSpec
 
+from .preparing import fresh_copy
 from .tracing import evaluating
 
 DynamicAxes = Mapping[str, Mapping[int, str]]
 """For each input, the name of each axis that may vary. "batch" follows --max-batch, the others --max-length."""
-
-
-def fresh_copy(module: nn.Module) -> nn.Module:
-    """A copy for one call, since some modules cache masks on their first. It shares the parameters."""
-    try:
-        return copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()}).eval()
-    except Exception as error:  # copying runs the user's code
-        raise InputError(f"the module cannot be copied ({brief(error)}); export a newly built one") from error
 
 
 def named_outputs(result: Any, name: str = "output") -> dict[str, Tensor]:

@@ -159,7 +159,7 @@ class GeneratorAdapter(Adapter):
         return recorder.results()
 
     def _original_logits(self, inputs: list[Tensor], shape: torch.Size) -> Tensor:
-        from .examples import fresh_copy
+        from .preparing import fresh_copy
 
         assert self._original is not None
         original = fresh_copy(self._original) if isinstance(self._original, nn.Module) else self._original

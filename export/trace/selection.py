@@ -1,11 +1,9 @@
 """Choosing how a model goes through the pipeline."""
 
-import copy
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError
@@ -17,7 +15,9 @@ from mdha.models.vision import VisionTransformer
 from .adapter import Adapter
 from .examples import DynamicAxes
 from .generator import GeneratorAdapter
-from .stateless import EncoderAdapter, ModuleAdapter, VisionAdapter
+from .modules import ModuleAdapter
+from .preparing import prepared
+from .stateless import EncoderAdapter, VisionAdapter
 
 
 def adapter_for(
@@ -36,7 +36,7 @@ def adapter_for(
         model = load_model(model, heads=heads)
     if not isinstance(model, nn.Module):
         raise InputError(f"expected a torch module or a SOURCE, not {type(model).__name__}")
-    model = _in_fp32_on_cpu(getattr(model, "_orig_mod", model))
+    model = prepared(model)
     if isinstance(model, LanguageModel) and example_inputs is None:
         return GeneratorAdapter(model, reference, max_length, max_batch)
     if reference is not None:
@@ -48,11 +48,3 @@ def adapter_for(
     if isinstance(model, VisionTransformer):
         return VisionAdapter(model, max_batch)
     raise InputError(f"to export a {type(model).__name__}, pass example_inputs: a dict of tensors by argument name")
-
-
-def _in_fp32_on_cpu(model: nn.Module) -> nn.Module:
-    """A copy where anything has to change: the user's module stays where it is."""
-    tensors = [*model.parameters(), *model.buffers()]
-    if all(x.is_cpu and (x.dtype == torch.float32 or not x.is_floating_point()) for x in tensors):
-        return model
-    return copy.deepcopy(model).cpu().float()

@@ -1,38 +1,30 @@
-"""Encoders, vision models and users' own modules as adapters of the pipeline."""
+"""Our encoders and vision models as adapters of the pipeline."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from mdha.errors import InputError, brief
 from mdha.models.encoder import Encoder
 from mdha.models.gridmask import GridMask
 from mdha.models.mixing import Mixer
 from mdha.models.vision import VisionTransformer
 from mdha.runtime.bundle.image_settings import ImageSettings
 from mdha.runtime.bundle.manifest import GraphSpec, HeadSettings, Limits, Manifest, Reference, TensorSpec, TextSettings
-from mdha.runtime.graph.editing import inputs_of
 from mdha.runtime.inputs.arrays import checked, read_arrays, read_inputs
 from mdha.runtime.parity.cases import Case, Results
 from mdha.runtime.parity.recorder import Recorder, is_conv_state
 from mdha.runtime.text.tokenizer import Vocabulary
 
 from ..verification.corpus import Corpus, read_sequences
-from .adapter import DEFAULT_MAX_LENGTH, Adapter, Traced, length_limit
-from .examples import DynamicAxes, Examples, fresh_copy, named_outputs
+from .adapter import Adapter, Traced, length_limit
 from .generator import observed
-from .masks import zero_fully_masked_rows
 from .tracing import named, trace
 
-_CASE_BYTES = 2**22  # A recorded case's inputs stay below this, where the batch size can see to it.
 
-
-def _traced(model: ir.Model, inputs: list[TensorSpec], axes: dict[str, tuple[int, int]]) -> Traced:
+def with_spec(model: ir.Model, inputs: list[TensorSpec], axes: dict[str, tuple[int, int]]) -> Traced:
     outputs = [
         TensorSpec(
             name=value.name or "",
@@ -44,7 +36,7 @@ def _traced(model: ir.Model, inputs: list[TensorSpec], axes: dict[str, tuple[int
     return Traced(model, GraphSpec(file="model.onnx", inputs=inputs, outputs=outputs, axes=axes))
 
 
-def _array_cases(arrays: dict[str, np.ndarray], manifest: Manifest) -> list[Case]:
+def array_cases(arrays: dict[str, np.ndarray], manifest: Manifest) -> list[Case]:
     """The user's arrays, in batches that the bundle takes."""
     specs, size = manifest.graphs["model"].inputs, manifest.limits.max_batch
     batched = {x.name: x.shape.index("batch") for x in specs if "batch" in x.shape and x.name in arrays}
@@ -111,7 +103,7 @@ class EncoderAdapter(_OurAdapter):
         ]
         example = [torch.zeros(6, 7, dtype=torch.int64), torch.zeros(6, 7, dtype=torch.bool)]
         model = trace(_Staged(self._model), example, inputs, [self._output])
-        return {"model": _traced(model, inputs, {"batch": (1, self.limits.max_batch), "length": (1, self._length)})}
+        return {"model": with_spec(model, inputs, {"batch": (1, self.limits.max_batch), "length": (1, self._length)})}
 
     def cases(self) -> list[Case]:
         corpus = Corpus(self._vocabulary, "gate")
@@ -130,7 +122,7 @@ class EncoderAdapter(_OurAdapter):
 
     def cases_from(self, path: Path, manifest: Manifest) -> list[Case]:
         if path.suffix.lower() == ".npz":
-            return _array_cases(read_arrays(path), manifest)
+            return array_cases(read_arrays(path), manifest)
         sequences = read_sequences(path, self._vocabulary, min(self._length, 512))
         return [self._case(f"input {number}", [ids]) for number, ids in enumerate(sequences, 1)]
 
@@ -164,7 +156,7 @@ class VisionAdapter(_OurAdapter):
     def trace(self) -> dict[str, Traced]:
         inputs = [TensorSpec(name="pixels", dtype="float32", shape=["batch", *self._shape])]
         model = trace(_Staged(self._model), [torch.zeros(6, *self._shape)], inputs, ["scores"])
-        return {"model": _traced(model, inputs, {"batch": (1, self.limits.max_batch)})}
+        return {"model": with_spec(model, inputs, {"batch": (1, self.limits.max_batch)})}
 
     def cases(self) -> list[Case]:
         side = self._shape[1]
@@ -180,7 +172,7 @@ class VisionAdapter(_OurAdapter):
         return [Case("", inputs={"pixels": self._images(4, seed).numpy()}) for seed in range(3, 9)]
 
     def cases_from(self, path: Path, manifest: Manifest) -> list[Case]:
-        return _array_cases(read_inputs(path, manifest), manifest)
+        return array_cases(read_inputs(path, manifest), manifest)
 
     def _images(self, count: int, seed: int) -> Tensor:
         """Blotches at several scales, in few levels so that they compress well."""
@@ -191,94 +183,3 @@ class VisionAdapter(_OurAdapter):
         levels = ((2 * mixed - 0.5).clamp(0, 1) * 63).round() / 63
         mean, std = (torch.tensor(self.config[name]).view(-1, 1, 1) for name in ("image_mean", "image_std"))
         return (levels - mean) / std
-
-
-class _ByName(nn.Module):
-    def __init__(self, model: nn.Module, names: list[str]) -> None:
-        super().__init__()
-        self.model, self.names = model, names
-
-    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        return list(named_outputs(self.model(**dict(zip(self.names, tensors, strict=True)))).values())
-
-
-class ModuleAdapter(Adapter):
-    kind = "module"
-
-    def __init__(
-        self,
-        module: nn.Module,
-        example: Mapping[str, Tensor],
-        axes: DynamicAxes | None,
-        max_length: int | None,
-        max_batch: int,
-    ) -> None:
-        self._module, self._examples = module, Examples(module, example, axes)
-        self._axes = self._examples.limits(max_batch, max_length or DEFAULT_MAX_LENGTH)
-        longest = max((most for axis, (_, most) in self._axes.items() if axis != "batch"), default=None)
-        self.limits = Limits(
-            max_length=longest and length_limit(max_length, longest),
-            max_batch=self._axes.get("batch", (1, 1))[1],
-        )
-        independent = "batch" in self._axes and not self._examples.mixes("batch")
-        self.config: dict[str, Any] = {"class": type(module).__name__, "independent_rows": independent}
-        self.independent_rows, self.reference = independent, Reference(kind="module", name=type(module).__name__)
-        ranges = ", ".join(f"{axis} {least} to {most}" for axis, (least, most) in self._axes.items())
-        self.notes = [f"dynamic axes: {ranges or 'none'}"]
-
-    def trace(self) -> dict[str, Traced]:
-        # torch.export takes a size of 1 for a constant, and may take the limit for a special case.
-        sizes = {axis: self._within(axis, 6 + index) for index, axis in enumerate(self._axes)}
-        sizes = {axis: max(2, size) for axis, size in sizes.items()}
-        specs, inputs = self._examples.specs, self._examples.resized(sizes, 0)
-        module = _ByName(fresh_copy(self._module), list(inputs))
-        model = trace(module, list(inputs.values()), specs, list(self._examples.outputs))
-        zero_fully_masked_rows(model)
-        for spec, value in zip(specs, model.graph.inputs, strict=True):
-            tables = [inputs_of(n)[0] for n, index in value.uses() if n.op_type == "Gather" and index == 1]
-            spec.below = min((table.shape[0] for table in tables if table.is_initializer()), default=None)
-        return {"model": _traced(model, specs, self._axes)}
-
-    def cases(self) -> list[Case]:
-        given = self._examples.sizes
-        shapes = {
-            "shorter": {axis: 3 if axis == "batch" else size // 2 + 1 for axis, size in given.items()},
-            "longer": {axis: 4 if axis == "batch" else 2 * size + 3 for axis, size in given.items()},
-            "smallest": dict.fromkeys(given, 1),
-            "full batch": {axis: 64 if axis == "batch" else 3 for axis in given},
-            "maximum length": {axis: 1 if axis == "batch" else most for axis, (_, most) in self._axes.items()},
-        }
-        cases = [self._case(name, sizes, seed) for seed, (name, sizes) in enumerate(shapes.items(), 2)]
-        if all(self._within(axis, size) == size for axis, size in given.items()):
-            cases.insert(0, Case("example", inputs={name: x.numpy() for name, x in self._examples.example.items()}))
-        return cases
-
-    def calibration(self) -> list[Case]:
-        return [self._case("", self._examples.sizes | {"batch": 8}, seed) for seed in range(10, 26)]
-
-    def cases_from(self, path: Path, manifest: Manifest) -> list[Case]:
-        return _array_cases(read_arrays(path), manifest)
-
-    def _within(self, axis: str, size: int) -> int:
-        least, most = self._axes.get(axis, (size, size))
-        return min(max(size, least), most)
-
-    def _case(self, name: str, sizes: dict[str, int], seed: int) -> Case:
-        inputs = self._examples.resized({axis: self._within(axis, n) for axis, n in sizes.items()}, seed)
-        if sum(x.nbytes for x in inputs.values()) > _CASE_BYTES and sizes.get("batch", 1) > 2:
-            return self._case(name, sizes | {"batch": sizes["batch"] // 2}, seed)
-        return Case(name, inputs={name: x.numpy() for name, x in inputs.items()})
-
-    def run(self, case: Case) -> Results:
-        recorder = Recorder(case)
-        try:
-            outputs = self._examples.call({name: torch.from_numpy(x) for name, x in case.inputs.items()})
-        except Exception as error:  # the user's code can raise anything
-            shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in case.inputs.items())
-            raise InputError(
-                f"the module fails on {shapes} ({brief(error)}); if its code bakes in a length or a batch size, "
-                "name only the axes that may vary in dynamic_axes"
-            ) from error
-        for name, values in outputs.items():
-            recorder.output(name, values.numpy(), classes=False)
-        return recorder.results()

@@ -6,12 +6,14 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 
 from mdha import __version__
 from mdha.errors import InputError, MdhaError, brief
@@ -44,19 +46,29 @@ def named(name: str, x: Tensor) -> Tensor:
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each submodule is as the user left it."""
+    """Eager evaluation in full precision, after which each submodule is as the user left it."""
     modes = {part: part.training for part in module.modules()}
     # torch's fused inference path cannot be traced, and gives other values at padding.
     fast = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)
         module.eval()
-        with torch.no_grad():
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), _without_autocast():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)
         for part, training in modes.items():
             part.training = training
+
+
+@contextmanager
+def _without_autocast() -> Iterator[None]:
+    """Also where the module's code asks for it: the bundle's precision is the export's choice."""
+    with (
+        torch.autocast("cpu", enabled=False),
+        patch.multiple(torch.autocast, __enter__=lambda self: self, __exit__=lambda *_: None),
+    ):
+        yield
 
 
 @contextmanager
@@ -71,30 +83,52 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def trace(module: nn.Module, inputs: Sequence[Tensor], specs: Sequence[TensorSpec], outputs: list[str]) -> ir.Model:
-    """`module.forward` takes the inputs as one list. The named axes of `specs` are dynamic."""
-    dynamic = [
-        {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)} for spec in specs
-    ]
+@contextmanager
+def _reported() -> Iterator[None]:
     try:
-        with evaluating(module), _quiet():
-            program = torch.export.export(module, (list(inputs),), dynamic_shapes=(dynamic,), strict=False)
-            converted = torch.onnx.export(
-                program,
-                opset_version=OPSET,
-                input_names=[spec.name for spec in specs],
-                output_names=outputs,
-                verbose=False,
-                optimize=False,
-            )
-            assert converted is not None
-            _fold_weights(converted.model)  # Before the optimiser, which would copy them and lose their names.
-            converted.optimize()
+        with _quiet():
+            yield
     except MdhaError:
         raise
     except Exception as error:  # tracing runs the user's code
         cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__ else error
         raise InputError(f"torch.export cannot trace this model: {type(cause).__name__}: {brief(cause)}") from error
+
+
+def trace(module: nn.Module, inputs: Sequence[Tensor], specs: Sequence[TensorSpec], outputs: list[str]) -> ir.Model:
+    """`module.forward` takes the inputs as one list. The named axes of `specs` are dynamic."""
+    return to_onnx(to_program(module, inputs, specs), specs, outputs)
+
+
+def to_program(module: nn.Module, inputs: Sequence[Tensor], specs: Sequence[TensorSpec]) -> ExportedProgram:
+    """The first half of `trace`."""
+    dynamic = [
+        {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)} for spec in specs
+    ]
+    # Without a hint, torch's Transformer stacks read the mask's values to find one. The mask alone gives the same.
+    hint_only = patch("torch.nn.modules.transformer._detect_is_causal_mask", _causal_hint)
+    with _reported(), evaluating(module), hint_only:
+        return torch.export.export(module, (list(inputs),), dynamic_shapes=(dynamic,), strict=False)
+
+
+def _causal_hint(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    return is_causal is True
+
+
+def to_onnx(program: ExportedProgram, specs: Sequence[TensorSpec], outputs: list[str]) -> ir.Model:
+    """The second half of `trace`."""
+    with _reported(), torch.no_grad():
+        converted = torch.onnx.export(
+            program,
+            opset_version=OPSET,
+            input_names=[spec.name for spec in specs],
+            output_names=outputs,
+            verbose=False,
+            optimize=False,
+        )
+        assert converted is not None
+        _fold_weights(converted.model)  # Before the optimiser, which would copy them and lose their names.
+        converted.optimize()
     model = converted.model
     _name_axes(model, specs)
     _apply_names(model)
