@@ -1,43 +1,56 @@
 """New token ids back to text, as they arrive."""
 
+import os
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
-
-_BROKEN = "\ufffd"
+from tokenizers.decoders import DecodeStream
 
 
 class TextStream:
-    """Holds back half a character, and whatever could still become a stop string."""
+    """What new tokens add to the text of `context`. It holds back whatever could still become a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int], stop: Sequence[str]) -> None:
-        self._decode, self._stop = tokenizer.decode, stop
-        # Some decoders drop the first token's space, so new tokens are decoded behind known ones.
-        self._known = [] if self._decode(context[-4:]).endswith(_BROKEN) else list(context[-4:])
-        self._new: list[int] = []
+        self._tokenizer, self._stop = tokenizer, stop
+        self._ids, self._context, self._decoded = list(context), len(context), len(context)
+        self._stream = DecodeStream(self._ids, skip_special_tokens=True)
         self._held = ""
         self.stopped = False
 
     def push(self, token: int) -> str:
-        self._new.append(token)
-        text = self._pending()
-        if not text or (text.endswith(_BROKEN) and not self._find_stop(self._held + text.rstrip(_BROKEN))):
+        self._ids.append(token)
+        try:
+            text = self._stream.step(self._tokenizer, token)
+        except Exception:  # Its "invalid prefix" has no class: a stray byte token spoilt characters that are out.
+            text = self._rest()
+            self._stream = DecodeStream(self._ids[self._decoded :], skip_special_tokens=True)
+        if text is None:
             return ""
-        self._known, self._new = self._new, []
+        if self._decoded == self._context:
+            text = self._rest()  # After a context that ends in U+FFFD, DecodeStream would repeat all of it.
+        self._decoded = len(self._ids)
         return self._release(text, final=False)
 
     def flush(self) -> str:
-        return "" if self.stopped else self._release(self._pending(), final=True)
+        return "" if self.stopped else self._release(self._rest(), final=True)
 
-    def _pending(self) -> str:
-        return str(self._decode(self._known + self._new)[len(self._decode(self._known)) :])
-
-    def _find_stop(self, text: str) -> list[int]:
-        return [at for stop in self._stop if (at := text.find(stop)) >= 0]
+    def _rest(self) -> str:
+        """The text of the tokens that are not out yet. DecodeStream cannot be flushed."""
+        if self._decoded == len(self._ids):
+            return ""
+        decode = self._tokenizer.decode
+        before, whole = decode(self._ids[: self._decoded]), decode(self._ids)
+        if whole.startswith(before):
+            return str(whole[len(before) :])
+        if not before.endswith("\ufffd"):
+            return str(decode(self._ids[self._decoded :]))
+        # The context ended in a part of a character, of up to three bytes.
+        starts = (decode(self._ids[: max(0, self._decoded - cut)]) for cut in range(4))
+        return str(whole[max(len(os.path.commonprefix([whole, start])) for start in starts) :])
 
     def _release(self, text: str, final: bool) -> str:
         text, self._held = self._held + text, ""
-        if found := self._find_stop(text):
+        if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(found)]
         if self._stop and not final:
