@@ -39,8 +39,8 @@ $(VENV)/.base: pyproject.toml constraints.txt setup.py $(wildcard plugins/cpu/*)
 	$(INSTALL) -e ".$(if $(RTX),[rtx])"
 	touch $@
 
-# labml-nn is a test oracle. Its own requirements would replace torch.
+# labml-nn is a test oracle. Its own requirements would replace torch, and kserve's would replace protobuf.
 $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) -e ".[dev,ray]"
-	$(INSTALL) --no-deps labml-nn labml
+	$(INSTALL) --no-deps labml-nn labml --group kserve-client
 	touch $@
