@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +17,9 @@ from ..inputs.arrays import checked
 from ..parity.cases import load_cases
 from ..state.pool import Pool, Slot
 from ..text.detokenizer import TextStream
-from ..text.tokenizer import Vocabulary, open_tokenizer
+from ..text.tokenizer import ContextLengthError, Vocabulary, open_tokenizer
 from .request import Request, Update
-from .sampler import SamplingParams
+from .sampler import NonFiniteError, SamplingParams
 from .scheduler import Scheduler
 
 
@@ -94,13 +95,26 @@ class Engine:
     def warm_up(self) -> None:
         """Runs each graph on a small input, and leaves nothing in the prefix cache. It raises if the back end fails."""
         if self._scheduler is None:
-            self.run(load_cases(self.bundle.path)[0].inputs)
+            self.run(self._example)
             return
         prompt = [0] * max(1, min(8, self.pool.max_length - 1))
         list(self.follow([self.request(prompt, SamplingParams(4))]))
         with self._lock:
             if self._scheduler.cache is not None:
                 self._scheduler.cache.clear()
+
+    def probe(self) -> None:
+        """Raises if the back end fails on an input that `warm_up` ran. No request and no cache entry changes."""
+        if self._scheduler is None:
+            results = list(self.run(self._example).values())
+        else:
+            results = [self.logits([0], [0] if self.manifest.kind == "encoder_decoder" else None)]
+        if any(np.isnan(result).any() for result in results):
+            raise NonFiniteError("the back end gives NaN for an input that it ran before; load the model again")
+
+    @cached_property
+    def _example(self) -> dict[str, np.ndarray]:
+        return load_cases(self.bundle.path)[0].inputs
 
     # Generation
 
@@ -114,7 +128,8 @@ class Engine:
         else:
             ids = context = self.vocabulary.ids(prompt, add_special_tokens)
         if len(ids) == limit and params.max_tokens:
-            raise InputError(f"the prompt fills this bundle's limit of {limit} tokens; shorten it to generate")
+            message = f"the prompt fills this bundle's limit of {limit} tokens; shorten it to generate"
+            raise ContextLengthError(message, limit)
         if params.stop and self.tokenizer is None:
             raise InputError("this bundle has no tokenizer, so stop strings cannot be matched")
         text = TextStream(self.tokenizer, context, params.stop) if self.tokenizer else None

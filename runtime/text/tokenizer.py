@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,14 @@ from tokenizers import Tokenizer
 from mdha.errors import InputError
 
 _ALWAYS_ENCODED = 2**16  # Characters that are quick to encode whatever they turn out to be.
+
+
+class ContextLengthError(InputError):
+    """A prompt does not fit the bundle's length limit."""
+
+    def __init__(self, message: str, limit: int = 0) -> None:
+        super().__init__(message)
+        self.limit = limit
 
 
 class Vocabulary:
@@ -51,6 +60,12 @@ class Vocabulary:
             raise InputError(f"the text is not valid Unicode at character {error.start}") from None
         if not text:
             return []
+        if len(text) > _ALWAYS_ENCODED:
+            # Encoding takes hundreds of bytes a token, so pieces are counted first. A cut adds only a few tokens.
+            starts = range(0, len(text), _ALWAYS_ENCODED)
+            counts = accumulate(len(self._encode(text[at : at + _ALWAYS_ENCODED], False)) for at in starts)
+            if any(count > self.max_length + self._longest_token * len(starts) for count in counts):
+                raise self._too_long(f"{len(text)} characters")
         # The batch call releases the GIL, which the single one does not.
         return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
@@ -60,9 +75,10 @@ class Vocabulary:
         return max(map(len, self.tokenizer.get_vocab()))
 
     def _too_long(self, size: str) -> InputError:
-        return InputError(
+        return ContextLengthError(
             f"the prompt has {size}, but this bundle takes at most {self.max_length} tokens; "
-            "shorten it, or export with a larger --max-length if the model allows"
+            "shorten it, or export with a larger --max-length if the model allows",
+            self.max_length,
         )
 
 
