@@ -1,7 +1,7 @@
 """New token ids back to text, as they arrive."""
 
-import os
 from collections.abc import Sequence
+from os.path import commonprefix
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -46,7 +46,7 @@ class TextStream:
             return str(decode(self._ids[self._decoded :]))
         # The context ended in a part of a character, of up to three bytes.
         starts = (decode(self._ids[: max(0, self._decoded - cut)]) for cut in range(4))
-        return str(whole[max(len(os.path.commonprefix([whole, start])) for start in starts) :])
+        return str(whole[max(len(commonprefix([whole, start])) for start in starts) :])  # noqa: RUF071
 
     def _release(self, text: str, final: bool) -> str:
         text, self._held = self._held + text, ""
