@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,16 +14,26 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from mdha._files import read_json, read_text
+from mdha._files import read_json
 from mdha._folders import replacing
 from mdha.errors import InputError, brief
 
 from .config import StackConfig
 from .mixing import Observer
+from .text import Text, read_tokenizer
 
 FORMAT_VERSION = 1
 _FILES = {"config.json", "model.safetensors", "tokenizer.json", "chat.json"}
 _WRAPPERS = ("module", "_orig_mod")  # DistributedDataParallel and torch.compile
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model that an importer reimplemented, for a bundle's verdict."""
+
+    name: str
+    assumed: tuple[str, ...] = ()
+    """What its weights do not say, as plain phrases."""
 
 
 class Architecture(nn.Module):
@@ -35,6 +46,8 @@ class Architecture(nn.Module):
     """Saved with the model and put in its bundle."""
     _chat: dict[str, str] | None = None
     """The chat template, and the special tokens that it may name."""
+    _origin: Origin | None = None
+    """Set by an importer. It is not saved."""
     _observer: Observer | None = None
     """Set by the parity gate while it records."""
 
@@ -49,11 +62,13 @@ class Architecture(nn.Module):
             shutil.copymode(new / "config.json", new / "model.safetensors")  # safetensors writes 0600
             self._write_text_files(new)
 
+    @property
+    def _text(self) -> Text:
+        tokens = dict(self._chat or {})
+        return Text(self.tokenizer, tokens.pop("template", None), tokens, getattr(self.config, "eos_ids", ()))
+
     def _write_text_files(self, folder: Path) -> None:
-        if self.tokenizer is not None:
-            (folder / "tokenizer.json").write_text(self.tokenizer.to_str(), "utf-8")
-        if self._chat is not None:
-            (folder / "chat.json").write_text(json.dumps(self._chat, indent=2), "utf-8")
+        self._text.write(folder)
 
     @classmethod
     def _empty(cls, config: StackConfig) -> Self:
@@ -106,24 +121,11 @@ def read_checkpoint(folder: Path, kinds: Mapping[str, type[Architecture]]) -> Ar
         raise InputError(f"{folder / 'config.json'}: kind must be one of {', '.join(kinds)}, not {kind!r}")
     model = kinds[kind]._empty(kinds[kind]._config_type(**fields))
     model._assign(read_tensors(folder / "model.safetensors"), str(folder))
-    model.tokenizer = read_tokenizer(folder)
+    if (folder / "tokenizer.json").exists():
+        model.tokenizer = read_tokenizer(folder / "tokenizer.json")
     if (folder / "chat.json").exists():
         model._chat = read_json(folder / "chat.json")
     return model
-
-
-def read_tokenizer(folder: Path) -> Tokenizer | None:
-    path = folder / "tokenizer.json"
-    if not path.exists():
-        return None
-    text = read_text(path)
-    try:
-        tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # tokenizers raises the base class
-        raise InputError(f"{path} is not a valid tokenizer: {brief(error)}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

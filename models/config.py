@@ -157,7 +157,7 @@ class VisionConfig(StackConfig):
     kv_stride: Size = 1
     image_mean: tuple[float, ...] = (0.5,)
     image_std: tuple[PositiveFloat, ...] = (0.5,)
-    resample: Literal["bilinear", "bicubic"] = "bilinear"
+    resample: Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"] = "bilinear"
 
     @model_validator(mode="after")
     def _check_image(self) -> Self:

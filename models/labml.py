@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mdha.errors import InputError
 
+from .checkpoint import Origin
 from .config import DecoderConfig, Taps
 from .decoder import Decoder
 from .mapping import TapOrder, map_decoder
@@ -73,4 +74,7 @@ def from_labml(tensors: dict[str, Tensor], heads: int | None) -> Decoder:
     )
     transposed = [name for name in _NAMES if name.endswith("kernels")]
     order: TapOrder = "current_first" if efficient else "oldest_first"
-    return map_decoder(tensors, config, _NAMES, transpose=transposed, tap_order=order)
+    model = map_decoder(tensors, config, _NAMES, transpose=transposed, tap_order=order)
+    given = () if taps == "shared_heads" or efficient else (f"{heads} heads",)
+    model._origin = Origin("labml-nn's Primer-EZ", ("squared ReLU", *given, "labml-nn's own layers, unchanged"))
+    return model

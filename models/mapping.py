@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mdha.errors import InputError
 
-from .checkpoint import Architecture, some, unwrapped
+from .checkpoint import Architecture, Origin, some, unwrapped
 from .config import DecoderConfig, StackConfig
 from .decoder import Decoder
 
@@ -42,7 +42,33 @@ def map_decoder(
     if fused_order not in ("qkv", "per_head"):
         raise InputError(f"fused_order must be 'qkv' or 'per_head', not {fused_order!r}")
     tensors = renamed(unwrapped(state_dict), rename, transpose, ignore)
-    return assembled(Decoder._empty(config), tensors, zeros, tap_order, fused_order)
+    model = assembled(Decoder._empty(config), tensors, zeros, tap_order, fused_order)
+    model._origin = Origin("the mapped model", _assumed(config, tap_order))
+    return model
+
+
+def _assumed(config: DecoderConfig, tap_order: TapOrder) -> tuple[str, ...]:
+    """The settings that no tensor's shape confirms."""
+    activations = {
+        "squared_relu": "squared ReLU",
+        "relu": "ReLU",
+        "gelu": "GELU",
+        "gelu_tanh": "tanh GELU",
+        "silu": "SiLU",
+    }
+    norm = "RMSNorm" if config.norm == "rms" else "LayerNorm"
+    phrases = [
+        activations[config.activation],
+        f"{config.heads} heads",
+        f"{config.norm_placement}-norm {norm} with eps {config.norm_eps:g}",
+        f"scores scaled by {config._scale:.4g}",
+        f"embeddings scaled by {config.embedding_scale:.4g}",
+    ]
+    if config.positions != "learned":
+        phrases.append(f"{config.positions.replace('none', 'no')} positions")
+    if config.conv != "none":
+        phrases.append(f"taps stored {tap_order.replace('_', ' ')}")
+    return tuple(phrases)
 
 
 def _match(pattern: str, name: str) -> re.Match[str] | None:

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from mdha._files import read_json
 from mdha.errors import InputError, MdhaError, brief
 
 from .checkpoint import Architecture, read_checkpoint, read_tensors
@@ -18,7 +17,7 @@ from .config import PRESETS, DecoderConfig
 from .decoder import Decoder
 from .encoder import Encoder
 from .encoder_decoder import EncoderDecoder
-from .huggingface import download, from_huggingface
+from .huggingface import is_pretrained, load_imported
 from .labml import from_labml
 from .vision import VisionTransformer
 
@@ -38,16 +37,14 @@ def load_model(source: str | os.PathLike[str], *, heads: int | None = None) -> A
 def _load(source: str | os.PathLike[str], heads: int | None) -> Architecture:
     if source == "demo":
         return read_checkpoint(Path(__file__).parent / "demo", _KINDS)
-    if isinstance(source, str) and source.startswith("hf:"):
-        return from_huggingface(download(source.removeprefix("hf:")))
+    if is_pretrained(source):
+        return load_imported(source)
     if isinstance(source, str) and source.startswith("random:"):
         return random_decoder(preset(source.removeprefix("random:")))
     path = Path(source)
     if path.is_dir():
         if not (path / "config.json").exists():
             raise InputError(f"{path} has no config.json, so it is not a checkpoint folder")
-        if "model_type" in read_json(path / "config.json"):
-            return from_huggingface(path)
         return read_checkpoint(path, _KINDS)
     if not path.exists():
         raise InputError(

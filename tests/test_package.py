@@ -54,7 +54,8 @@ def test_the_runtime_group_is_the_dependencies_without_the_tracing_ones():
         "torch",
         "onnxscript",
         "safetensors",
-        "huggingface_hub",
+        "transformers",
+        "sentencepiece",
     }
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mdha.errors import InputError
 from mdha.models.decoder import LanguageModel
 from mdha.models.encoder import Encoder
+from mdha.models.huggingface import imported, is_pretrained, open_pretrained
 from mdha.models.sources import call_factory, is_factory, load_model
 from mdha.models.vision import VisionTransformer
 
@@ -32,6 +33,11 @@ def adapter_for(
 ) -> Adapter:
     if is_factory(model):
         model, example_inputs = call_factory(model)
+    elif is_pretrained(model):
+        pretrained = open_pretrained(model)
+        model = imported(pretrained)
+        if isinstance(model, VisionTransformer) and example_inputs is None and reference is None:
+            return VisionAdapter(model, max_batch, pretrained)
     elif isinstance(model, str | os.PathLike):
         model = load_model(model, heads=heads)
     if not isinstance(model, nn.Module):

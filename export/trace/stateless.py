@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mdha.models.encoder import Encoder
 from mdha.models.gridmask import GridMask
+from mdha.models.huggingface import Pretrained
 from mdha.models.mixing import Mixer
 from mdha.models.vision import VisionTransformer
 from mdha.runtime.bundle.image_settings import ImageSettings
@@ -80,9 +81,12 @@ class _OurAdapter(Adapter):
                 recorder.whole(name, 0, x.numpy())
 
         with observed(self._model, observe):
-            result = self._model(**{name: torch.from_numpy(x) for name, x in case.inputs.items()})
+            result = self._result({name: torch.from_numpy(x) for name, x in case.inputs.items()})
         recorder.output(self._output, result.numpy(), classes=self._output == "scores")
         return recorder.results()
+
+    def _result(self, inputs: dict[str, Tensor]) -> Tensor:
+        return self._model(**inputs)
 
 
 class EncoderAdapter(_OurAdapter):
@@ -138,10 +142,17 @@ class EncoderAdapter(_OurAdapter):
 
 
 class VisionAdapter(_OurAdapter):
+    """`original`, if given, is what the model was imported from: the scores are then held to it."""
+
     kind = "vision"
 
-    def __init__(self, model: VisionTransformer, max_batch: int) -> None:
+    def __init__(self, model: VisionTransformer, max_batch: int, original: Pretrained | None = None) -> None:
         super().__init__(model, "scores", Limits(max_length=None, max_batch=max_batch))
+        self._original = original
+        if original is not None:
+            self.reference, self.notes = Reference(kind="transformers", name=original.name), list(original.notes)
+        elif model._origin is not None:
+            self.reference = Reference(kind="reimplementation", name=model._origin.name)
         self._shape = [model.config.channels, model.config.image_size, model.config.image_size]
         config = model.config
         self.head = HeadSettings(output="scores", labels=list(config.labels))
@@ -152,6 +163,10 @@ class VisionAdapter(_OurAdapter):
             std=list(config.image_std),
             resample=config.resample,
         )
+
+    def _result(self, inputs: dict[str, Tensor]) -> Tensor:
+        ours = super()._result(inputs)  # It gives the stages, which locate a fault.
+        return ours if self._original is None else self._original.module(inputs["pixels"])[0]
 
     def trace(self) -> dict[str, Traced]:
         inputs = [TensorSpec(name="pixels", dtype="float32", shape=["batch", *self._shape])]

@@ -12,4 +12,4 @@ class ImageSettings(BaseModel):
     channels: int
     mean: list[float]
     std: list[float]
-    resample: Literal["bilinear", "bicubic"]
+    resample: Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"]

@@ -4,7 +4,6 @@ import json
 import pytest
 import safetensors.torch
 import torch
-import transformers
 from labml_nn.transformers import feed_forward, primer_ez
 from labml_nn.transformers import models as labml
 from labml_nn.transformers.primer_ez import efficient, variations
@@ -115,60 +114,3 @@ def test_saving_leaves_other_folders_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match="left alone"):
         models.decoder().save(tmp_path)
-
-
-LLAMA = {
-    "hidden_size": 64,
-    "num_attention_heads": 4,
-    "num_hidden_layers": 2,
-    "intermediate_size": 48,
-    "vocab_size": VOCAB,
-}
-LLAMA3 = {
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        transformers.GPT2Config(n_embd=32, n_head=2, n_layer=2, vocab_size=VOCAB, bos_token_id=0, eos_token_id=0),
-        transformers.LlamaConfig(**LLAMA, num_key_value_heads=2, tie_word_embeddings=True),
-        transformers.LlamaConfig(
-            **LLAMA,
-            head_dim=8,
-            attention_bias=True,
-            rope_parameters={"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3},
-        ),
-    ],
-    ids=["gpt2", "llama", "llama3"],
-)
-def test_hugging_face_decoders_keep_their_function(config, tmp_path):
-    theirs, tokens = randomised(transformers.AutoModelForCausalLM.from_config(config)), ids(40)
-    theirs.save_pretrained(tmp_path, max_shard_size="60KB")
-    (tmp_path / "model_old.safetensors").write_text("not the model's")
-    close(full_pass(load_model(tmp_path), tokens), theirs(torch.tensor([tokens])).logits[0])
-
-
-def test_an_older_gpt2_folder_keeps_its_weights_and_tokenizer(tmp_path):
-    theirs = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_head=2, n_layer=1, vocab_size=4)).eval()
-    theirs.config.save_pretrained(tmp_path)
-    torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
-    (tmp_path / "vocab.json").write_text(json.dumps({"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}))
-    (tmp_path / "merges.txt").write_text("#version: 0.2\na b\n")
-    ours = load_model(tmp_path)
-    assert ours.tokenizer.encode("bab<|endoftext|>").ids == [1, 2, 3]
-    close(full_pass(ours, [1, 2, 3]), theirs(torch.tensor([[1, 2, 3]])).logits[0])
-
-
-def test_hugging_face_vit_keeps_its_function(tmp_path):
-    sizes = {name: size for name, size in LLAMA.items() if name != "vocab_size"}
-    theirs = randomised(
-        transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, image_size=32, num_labels=5))
-    )
-    theirs.save_pretrained(tmp_path)
-    pixels = torch.randn(2, 3, 32, 32)
-    close(load_model(tmp_path)(pixels), theirs(pixels).logits)

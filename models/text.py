@@ -1,0 +1,51 @@
+"""What a model needs to take and give text."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from mdha._files import read_text
+from mdha.errors import InputError, brief
+
+
+@dataclass(frozen=True)
+class Text:
+    tokenizer: Tokenizer | None = None
+    template: str | None = None
+    special_tokens: dict[str, Any] = field(default_factory=dict)
+    """By the names that a chat template knows them by, such as `bos_token`."""
+    eos_ids: tuple[int, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def chat(self) -> dict[str, Any] | None:
+        """The content of chat.json."""
+        return {"template": self.template} | self.special_tokens if self.template else None
+
+    def write(self, folder: Path) -> None:
+        if self.tokenizer is not None:
+            (folder / "tokenizer.json").write_text(plain(self.tokenizer).to_str(), "utf-8")
+        if self.chat is not None:
+            (folder / "chat.json").write_text(json.dumps(self.chat, indent=2), "utf-8")
+
+
+def plain(tokenizer: Tokenizer) -> Tokenizer:
+    """A copy without the padding and truncation that its last use left in it."""
+    try:
+        copy = Tokenizer.from_str(tokenizer.to_str())
+    except Exception as error:  # tokenizers raises the base class
+        raise InputError(f"the tokenizer cannot be saved ({brief(error)}); give one without Python parts") from None
+    copy.no_padding()
+    copy.no_truncation()
+    return copy
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    text = read_text(path)
+    try:
+        return plain(Tokenizer.from_str(text))
+    except Exception as error:  # tokenizers raises the base class
+        raise InputError(f"{path} is not a valid tokenizer.json: {brief(error)}") from None

@@ -1,0 +1,105 @@
+"""The user's `tokenizer`, `eos_ids` and `chat_template`, laid over a model's own."""
+
+import operator
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from tokenizers import Tokenizer
+
+from mdha._files import read_text
+from mdha.errors import InputError, brief
+
+from .huggingface.repository import Repository
+from .huggingface.tokenizer import read_text_settings, text_settings
+from .text import Text, plain, read_tokenizer
+
+
+def with_options(
+    own: Text,
+    vocab_size: int,
+    *,
+    tokenizer: Any = None,
+    eos_ids: Iterable[int] | int | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+) -> Text:
+    """A tokenizer brings its chat template and its end token, if it has them. `eos_ids` replaces all others."""
+    text = own
+    if tokenizer is not None:
+        given = _given(tokenizer, trust_remote_code)
+        assert given.tokenizer is not None
+        if (last := max(given.tokenizer.get_vocab(with_added_tokens=False).values(), default=0)) >= vocab_size:
+            raise InputError(
+                f"the tokenizer has ids up to {last}, but the model has {vocab_size}; give the one it was trained with"
+            )
+        text = Text(
+            given.tokenizer,
+            given.template or own.template,
+            own.special_tokens | given.special_tokens,
+            tuple(token for token in dict.fromkeys(own.eos_ids + given.eos_ids) if token < vocab_size),
+            given.notes,
+        )
+    if eos_ids is not None:
+        text = replace(text, eos_ids=_end_ids(eos_ids, vocab_size))
+    if chat_template is not None:
+        if text.tokenizer is None:
+            raise InputError("a chat template needs a tokenizer, and this model has none; give one with --tokenizer")
+        if text.eos_ids and (end := text.tokenizer.id_to_token(text.eos_ids[0])):
+            text = replace(text, special_tokens={"eos_token": end} | text.special_tokens)
+        text = replace(text, template=_template(chat_template))
+    return text
+
+
+def _given(tokenizer: Any, trust_remote_code: bool) -> Text:
+    if isinstance(tokenizer, Tokenizer):
+        return Text(plain(tokenizer))
+    if hasattr(tokenizer, "special_tokens_map"):
+        return text_settings(tokenizer)
+    if hasattr(tokenizer, "to_str"):  # tokenizers' ready-made ones, such as ByteLevelBPETokenizer
+        return Text(plain(tokenizer))
+    if not isinstance(tokenizer, str | os.PathLike):
+        raise InputError(
+            "tokenizer must be a tokenizers.Tokenizer, a fast transformers tokenizer or a path, "
+            f"not {type(tokenizer).__name__}"
+        )
+    path = Path(tokenizer)
+    if not str(tokenizer).startswith("hf:"):
+        if not path.is_dir():
+            return Text(read_tokenizer(path))
+        if (path / "tokenizer.json").exists() and not (path / "tokenizer_config.json").exists():
+            return Text(read_tokenizer(path / "tokenizer.json"))
+    text = read_text_settings(Repository.of(tokenizer, trust_remote_code))
+    if text.tokenizer is None:
+        raise InputError(f"{tokenizer}: {''.join(text.notes) or 'there is no tokenizer'}; give a tokenizer.json")
+    return text
+
+
+def _end_ids(given: Any, vocab_size: int) -> tuple[int, ...]:
+    try:
+        ids = [operator.index(token) for token in (given if isinstance(given, Iterable) else [given])]
+    except TypeError:
+        raise InputError(f"eos_ids must be token ids, such as [2], not {given!r:.60}") from None
+    for token in ids:
+        if not 0 <= token < vocab_size:
+            raise InputError(f"eos_ids holds {token}, but the model's ids are 0 to {vocab_size - 1}")
+    return tuple(dict.fromkeys(ids))
+
+
+def _template(given: Any) -> str:
+    """The template itself, or a file that holds it."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"chat_template must be a Jinja template or its file, not {type(given).__name__}")
+    template = read_text(Path(given)) if isinstance(given, os.PathLike) or os.path.isfile(given) else given
+    if "messages" not in template or "{" not in template:
+        raise InputError(f"chat_template is neither a file nor a Jinja template that reads `messages`: {given!r:.80}")
+    try:
+        render_jinja_template([], chat_template=template)
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(f"chat_template is not valid Jinja, at line {error.lineno}: {brief(error)}") from None
+    return template
