@@ -3,8 +3,8 @@
 import logging
 import os
 import signal
-import socket
 import threading
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from typing import Any
 
@@ -16,6 +16,7 @@ from starlette.exceptions import HTTPException
 
 from mdha.errors import InputError
 
+from .connections import listen, timed_protocol
 from .guard import Guard
 from .inference import inference_routes
 from .logs import JsonFormatter, log
@@ -24,7 +25,8 @@ from .registry import Registry
 from .settings import ApiError, Settings
 
 
-def create_app(registry: Registry) -> FastAPI:
+def create_app(registry: Registry, scrape: Callable[[], Awaitable[bytes]] | None = None) -> FastAPI:
+    """`scrape` gives the text of /metrics, where this server's own are only a part."""
     key = os.environ.get("MDHA_API_KEY")
     if key is not None and not key.strip():
         raise InputError("MDHA_API_KEY is set but empty; give it a key, or unset it to serve without one")
@@ -40,36 +42,30 @@ def create_app(registry: Registry) -> FastAPI:
     @app.get("/health")
     @app.get("/v2/health/live")
     async def health() -> Response:
-        return JSONResponse({"status": "ok"})
+        registry.require_alive()
+        return JSONResponse({"status": "ok", "live": True})
 
     @app.get("/ready")
     @app.get("/v2/health/ready")
     async def ready() -> Response:
         registry.require_ready()
-        return JSONResponse({"status": "ready"})
+        registry.require_alive()
+        return JSONResponse({"status": "ready", "ready": True})
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(registry.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        text = await scrape() if scrape else generate_latest(registry.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return app
 
 
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        bound = socket.create_server(address, family=family, backlog=2048)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise InputError(f"cannot listen on {host}:{port}: {cause}; choose another --host or --port") from None
-    # asyncio turns Nagle's delay off only for sockets that name TCP as their protocol.
-    return socket.socket(family, kind, protocol, bound.detach())
-
-
 def http_server(registry: Registry) -> uvicorn.Server:
-    grace = int(registry.settings.request_timeout) + 2
+    grace, protocol = registry.settings.drain_seconds, timed_protocol(registry.settings.request_timeout)
     options: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
-    return uvicorn.Server(uvicorn.Config(create_app(registry), timeout_graceful_shutdown=grace, **options))
+    return uvicorn.Server(
+        uvicorn.Config(create_app(registry), http=protocol, timeout_graceful_shutdown=grace, **options)
+    )
 
 
 def serve(settings: Settings, host: str, port: int) -> None:

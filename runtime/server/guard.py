@@ -142,7 +142,7 @@ async def _tell(error: ApiError, path: str, exchange: Exchange, reply: Send) -> 
                 headers += [(b"retry-after", b"1")] * (error.code in ("queue_full", "not_ready"))
                 await reply({"type": "http.response.start", "status": error.status, "headers": headers})
                 await reply({"type": "http.response.body", "body": body})
-            else:
+            elif path.startswith("/v1"):
                 await reply({"type": "http.response.body", "body": b"data: " + body + b"\n\n"})
     except (TimeoutError, OSError):
         pass  # The client is not reading.

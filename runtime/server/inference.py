@@ -1,22 +1,23 @@
 """The Open Inference Protocol over HTTP, with Triton's binary tensors, for stateless models."""
 
 import asyncio
-import json
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
-from pydantic import Field
+from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import ConfigDict, Field
+from pydantic_core import to_json
 
 from mdha import __version__
 from mdha.errors import InputError
 
 from ..bundle.manifest import TensorSpec
 from ..inputs.arrays import checked
+from .bodies import Body, numbers, parse, without_tensors
 from .registry import Registry
-from .schemas import Body, parse
 from .settings import ApiError
 from .workers import Arrays, BatchWorker
 
@@ -27,11 +28,18 @@ _TYPES = {
     **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
 }
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_MOST_TENSORS, _CHUNK_VALUES = 256, 2**15
 Size = Annotated[int, Field(ge=0, le=2**40)]
 
 
 class _Parameters(Body):
-    neutral: ClassVar = {"priority": [0], "classification": [0]}
+    """The protocol lets a client send any. Only those of Triton's extensions that change an answer are refused."""
+
+    model_config = ConfigDict(extra="ignore")
+    neutral: ClassVar = {"classification": [0], "sequence_id": [0, ""]}
+    classification: None = None
+    sequence_id: None = None
+    shared_memory_region: None = None
     binary_data_size: Size | None = None
     binary_data: bool | None = None
     binary_data_output: bool = False
@@ -43,15 +51,16 @@ class _Output(Body):
 
 
 class _Input(_Output):
-    shape: Annotated[list[Size], Field(max_length=16)]
+    shape: Annotated[list[Size], Field(max_length=16, fail_fast=True)]
     datatype: str
     data: Any = None
 
 
 class _Inference(Body):
+    ignored: ClassVar = {"model_name", "model_version"}  # The URL decides, as in KServe's own server.
     id: str | None = None
-    inputs: Annotated[list[_Input], Field(max_length=256, fail_fast=True)]
-    outputs: Annotated[list[_Output], Field(max_length=256, fail_fast=True)] = []
+    inputs: Annotated[list[_Input], Field(max_length=_MOST_TENSORS, fail_fast=True)]
+    outputs: Annotated[list[_Output], Field(max_length=_MOST_TENSORS, fail_fast=True)] = []
     parameters: _Parameters = _Parameters()
 
 
@@ -85,9 +94,10 @@ def inference_routes(registry: Registry) -> APIRouter:
         return JSONResponse({"name": name, "platform": "mdha", "max_batch_size": 0} | lists)
 
     async def ready(request: Request) -> Response:
-        named(request)
+        name = named(request)
         registry.require_ready()
-        return Response()
+        registry.require_alive(name)
+        return JSONResponse({"name": name, "ready": True})
 
     async def infer(request: Request) -> Response:
         worker = registry.worker(named(request), BatchWorker)
@@ -118,54 +128,60 @@ def _read(raw: bytes, header: str | None, worker: BatchWorker) -> tuple[_Inferen
     if header is not None and not (header.isdecimal() and len(header) < 19 and int(header) <= len(raw)):
         raise InputError(f"{_HEADER} must be the number of JSON bytes at the start of the body")
     offset = len(raw) if header is None else int(header)
-    body, arrays = parse(_Inference, raw[:offset]), {}
+    head, texts = without_tensors(raw[:offset], _MOST_TENSORS)
+    body, arrays = parse(_Inference, head), {}
     for tensor in body.inputs:
         if tensor.datatype not in _TYPES or tensor.name in arrays:
             raise InputError(f"{tensor.name!r:.80} must come once, with a datatype of {', '.join(_TYPES)}")
         dtype, size = _TYPES[tensor.datatype], tensor.parameters.binary_data_size
         try:
             if size is None:
-                flat = np.array(_numbers(tensor.data))
-                flat = flat.astype(dtype, casting="same_kind") if dtype.kind == "f" else flat
+                (index,) = tensor.data
+                flat = numbers(texts[index], dtype)
             else:
                 flat, offset = np.frombuffer(raw[offset : offset + size], dtype), offset + size
+                flat = flat.view(np.uint8) != 0 if dtype.kind == "b" else flat
             arrays[tensor.name] = flat.reshape(tensor.shape)
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, IndexError):
             wanted = f"{math.prod(tensor.shape)} {tensor.datatype} values"
             raise InputError(f"{tensor.name!r:.80} must hold {wanted} for its shape {tensor.shape}") from None
     if offset != len(raw):
         raise InputError("the inputs' binary_data_size do not add up to the bytes after the JSON")
-    manifest = worker.model._manifest
+    manifest = worker.engine.manifest
     known = [spec.name for spec in manifest.graphs["model"].outputs]
     if unknown := [output.name for output in body.outputs if output.name not in known]:
         raise InputError(f"there is no output {unknown[0]!r:.80}; this model gives {', '.join(known)}")
     return body, checked(manifest, arrays)
 
 
-def _numbers(data: Any) -> list[Any]:
-    """Flat, and checked before numpy sees it: among many values, one long string would take gigabytes."""
-    while isinstance(data, list) and data and all(isinstance(item, list) for item in data):
-        data = [value for item in data for value in item]
-    if not isinstance(data, list) or not all(isinstance(value, int | float) for value in data):
-        raise TypeError
-    return data
-
-
 def _written(body: _Inference, results: Arrays, model: str) -> Response:
-    outputs, blobs = [], []
-    for name, binary in ({x.name: x.parameters.binary_data for x in body.outputs} or dict.fromkeys(results)).items():
-        array = results[name]
-        entry: dict[str, Any] = {"name": name, "datatype": _NAMES[array.dtype], "shape": list(array.shape)}
-        if body.parameters.binary_data_output if binary is None else binary:
-            blobs.append(array.tobytes())
-            entry["parameters"] = {"binary_data_size": array.nbytes}
-        elif np.isinf(array).any():
+    wanted = {x.name: x.parameters.binary_data for x in body.outputs} or dict.fromkeys(results)
+    binary = [
+        name for name, asked in wanted.items() if (body.parameters.binary_data_output if asked is None else asked)
+    ]
+    for name in wanted.keys() - binary:
+        if np.isinf(results[name]).any():
             raise InputError(f"{name} holds infinity, which JSON cannot; ask for it as binary data")
-        else:
-            entry["data"] = array.ravel().tolist()
-        outputs.append(entry)
-    identity = {} if body.id is None else {"id": body.id}
-    head = json.dumps({"model_name": model, "model_version": "1", "outputs": outputs} | identity).encode()
-    if not blobs:
-        return Response(head, media_type="application/json")
-    return Response(b"".join([head, *blobs]), media_type="application/octet-stream", headers={_HEADER: str(len(head))})
+
+    def pieces() -> Iterator[bytes]:
+        identity = {} if body.id is None else {"id": body.id}
+        yield to_json({"model_name": model, "model_version": "1"} | identity)[:-1] + b',"outputs":['
+        for index, name in enumerate(wanted):
+            array, comma = results[name], b"," if index else b""
+            entry = {"name": name, "datatype": _NAMES[array.dtype], "shape": array.shape}
+            if name in binary:
+                yield comma + to_json(entry | {"parameters": {"binary_data_size": array.nbytes}})
+                continue
+            yield comma + to_json(entry)[:-1] + b',"data":['
+            for start in range(0, array.size, _CHUNK_VALUES):
+                yield (b"," if start else b"") + to_json(array.flat[start : start + _CHUNK_VALUES].tolist())[1:-1]
+            yield b"]}"
+        yield b"]}"
+
+    if binary:
+        head = b"".join(pieces())
+        whole = b"".join([head, *(results[name].tobytes() for name in binary)])
+        return Response(whole, media_type="application/octet-stream", headers={_HEADER: str(len(head))})
+    if sum(results[name].size for name in wanted) <= 16 * _CHUNK_VALUES:
+        return Response(b"".join(pieces()), media_type="application/json")
+    return StreamingResponse(pieces(), media_type="application/json")  # As text it is five times the array.

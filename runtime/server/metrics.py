@@ -1,6 +1,8 @@
 """The Prometheus metrics. No label holds anything that a client chose."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from types import SimpleNamespace
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
@@ -32,3 +34,13 @@ class Metrics:
         self.cached_tokens = counter("prefix_cache_hit_tokens", "Prompt tokens taken from the prefix cache.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or not.")
         self.generated_tokens = counter("generated_tokens", "Generated tokens.")
+
+
+def by_replica(collected: dict[str, list[Metric]]) -> bytes:
+    """Several servers' metrics as one page. A `replica` label keeps them apart, so each counter only rises."""
+    merged: dict[str, Metric] = {}
+    for replica, families in sorted(collected.items()):
+        for family in families:
+            samples = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type)).samples
+            samples += [sample._replace(labels=sample.labels | {"replica": replica}) for sample in family.samples]
+    return generate_latest(SimpleNamespace(collect=merged.values))

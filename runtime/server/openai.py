@@ -5,26 +5,32 @@ import base64
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic_core import to_json
 
 from mdha.errors import InputError
 
 from ..engine.request import Request as Generating
 from ..engine.request import Update
+from ..engine.sampler import NonFiniteError
 from ..text.chat_template import render_chat
+from .bodies import parse
 from .choices import Choice, usage
 from .guard import Exchange
 from .registry import Registry
-from .schemas import ChatBody, CompletionBody, EmbeddingBody, Generation, parse, prompts_of
+from .schemas import ChatBody, CompletionBody, EmbeddingBody, Generation
+from .settings import ApiError
 from .workers import Arrays, BatchWorker, DecodeWorker
 
-_MOST_INPUTS = 2048
+_MOST_INPUTS, _MOST_TOKENS = 2048, 300_000  # OpenAI's limits for embeddings
+_MOST_CHARACTERS = 2_000_000
 _COMPLETION_TOKENS = 16  # OpenAI's default
+Tokenised = TypeVar("Tokenised")
 Prepared = tuple[Generation, DecodeWorker, list[Generating]]
 
 
@@ -53,22 +59,20 @@ def openai_routes(registry: Registry) -> APIRouter:
         body = parse(CompletionBody, raw)
         worker = registry.worker(body.model, DecodeWorker)
         settings = body.sampling(_COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens, body.logprobs)
-        return (
-            body,
-            worker,
-            [worker.model._request(x, settings) for x in prompts_of(body.prompt, _MOST_INPUTS)],
-        )
+        prompts = _prompts(body.prompt, min(worker.capacity, _MOST_INPUTS))
+        requests = (worker.engine.request(prompt, settings) for prompt in prompts)
+        return body, worker, _within_limit(requests, lambda request: len(request.source or request.prompt))
 
     def prepare_chat(raw: bytes) -> Prepared:
         body = parse(ChatBody, raw)
         worker = registry.worker(body.model, DecodeWorker)
-        if body.top_logprobs is not None and not body.logprobs:
+        if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs to be true")
-        limits = (body.max_completion_tokens, body.max_tokens, worker.model._manifest.limits.max_length)
+        limits = (body.max_completion_tokens, body.max_tokens, worker.engine.manifest.limits.max_length)
         most = next(limit for limit in limits if limit is not None)
         settings = body.sampling(most, (body.top_logprobs or 0) if body.logprobs else None)
         prompt = render_chat(worker.chat, [x.model_dump(include={"role", "content", "name"}) for x in body.messages])
-        return body, worker, [worker.model._request(prompt, settings, add_special_tokens=False)]
+        return body, worker, [worker.engine.request(prompt, settings, add_special_tokens=False)]
 
     @router.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -83,16 +87,20 @@ def openai_routes(registry: Registry) -> APIRouter:
     def prepare_embedding(raw: bytes) -> tuple[EmbeddingBody, BatchWorker, list[list[int]]]:
         body = parse(EmbeddingBody, raw)
         worker = registry.worker(body.model, BatchWorker)
-        if worker.model._manifest.kind != "encoder" or worker.model._manifest.classifies:
+        if worker.engine.manifest.kind != "encoder" or worker.engine.manifest.classifies:
             raise InputError(f"{body.model} gives no embeddings; use /v2/models/NAME/infer")
-        return body, worker, [worker.model._vocabulary.ids(x) for x in prompts_of(body.input, _MOST_INPUTS)]
+        width = worker.engine.manifest.graphs["model"].outputs[0].shape[-1]
+        if body.dimensions not in (None, width):
+            message = f"{body.model} gives {width} dimensions, and was not trained to give others"
+            raise ApiError(400, message, "unsupported_parameter", "dimensions")
+        return body, worker, _within_limit(map(worker.engine.vocabulary.ids, _prompts(body.input, _MOST_INPUTS)), len)
 
     @router.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:
         body, worker, rows = await asyncio.to_thread(prepare_embedding, await request.body())
-        tokens, size = sum(map(len, rows)), worker.model._manifest.limits.max_batch
+        tokens, size = sum(map(len, rows)), worker.engine.manifest.limits.max_batch
         request.scope["mdha"].facts.update(model=worker.name, prompt_tokens=tokens)
-        vectors, head = [], worker.model._manifest.head
+        vectors, head = [], worker.engine.manifest.head
         assert head is not None
         for start in range(0, len(rows), size):  # A batch at a time, so that other requests get their turn.
             results = await worker.run([_one_row(ids) for ids in rows[start : start + size]])
@@ -102,11 +110,39 @@ def openai_routes(registry: Registry) -> APIRouter:
     return router
 
 
+def _too_much(limit: int, what: str) -> ApiError:
+    return ApiError(400, f"a request takes at most {limit} {what}; send several", "too_many_inputs")
+
+
+def _prompts(given: Any, most: int) -> list[Any]:
+    """Text, ids, or a list of either."""
+    prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    if len(prompts) > most:
+        raise _too_much(most, "inputs")
+    if len(prompts) > 1 and sum(len(prompt) for prompt in prompts if isinstance(prompt, str)) > _MOST_CHARACTERS:
+        raise _too_much(_MOST_CHARACTERS, "characters")
+    return prompts
+
+
+def _within_limit(prompts: Iterable[Tokenised], length: Callable[[Tokenised], int]) -> list[Tokenised]:
+    """Stops tokenising as soon as there is too much. The bundle alone limits a single prompt."""
+    taken, tokens = list[Tokenised](), 0
+    for prompt in prompts:
+        tokens += length(prompt)
+        if taken and tokens > _MOST_TOKENS:
+            raise _too_much(_MOST_TOKENS, "tokens")
+        taken.append(prompt)
+    return taken
+
+
 def _embedded(body: EmbeddingBody, vectors: list[np.ndarray], tokens: int) -> Response:
     encode: Any = np.ndarray.tolist if body.encoding_format == "float" else lambda x: base64.b64encode(x).decode()
+    if not all(np.isfinite(vector).all() for vector in vectors):
+        raise NonFiniteError("the model's result is not finite; run `mdha verify`, or use a wider precision")
     data = [{"object": "embedding", "index": i, "embedding": encode(x)} for i, x in enumerate(vectors)]
     counts = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return JSONResponse({"object": "list", "model": body.model, "data": data, "usage": counts})
+    answer = {"object": "list", "model": body.model, "data": data, "usage": counts}
+    return Response(to_json(answer), media_type="application/json")
 
 
 def _one_row(ids: list[int]) -> Arrays:
@@ -130,11 +166,12 @@ async def _generate(exchange: Exchange, body: Generation, worker: DecodeWorker, 
     }
     exchange.cleanup.callback(lambda: exchange.facts.update(id=head["id"], model=worker.name, usage=usage(requests)))
     updates = worker.submit(requests, exchange.cleanup)
-    choices = [Choice(index, request, worker.model._tokenizer, chat) for index, request in enumerate(requests)]
+    choices = [Choice(index, request, worker.spelling, chat) for index, request in enumerate(requests)]
 
     async def events() -> AsyncIterator[str]:
+        chunk = head | ({"usage": None} if body.stream_options.include_usage else {})
         async for index, update in updates:
-            yield f"data: {json.dumps(head | {'choices': [choices[index].render([update], True)]})}\n\n"
+            yield f"data: {json.dumps(chunk | {'choices': [choices[index].render([update], True)]})}\n\n"
             await asyncio.sleep(0)  # A backlog must not keep the event loop to itself.
         if body.stream_options.include_usage:
             yield f"data: {json.dumps(head | {'choices': [], 'usage': usage(requests)})}\n\n"

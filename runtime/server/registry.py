@@ -9,7 +9,7 @@ from mdha.errors import InputError
 
 from ..backends import open_backend
 from ..bundle.files import Bundle, open_bundle
-from ..model import Model
+from ..engine.engine import Engine
 from .logs import log
 from .metrics import Metrics
 from .settings import ApiError, Settings
@@ -43,12 +43,8 @@ class Registry:
                 cache = settings.prefix_cache_mib << 20
             state = None if settings.state_mib is None else int(settings.state_mib * 2**20)
             kind = DecodeWorker if bundle.manifest.generates else BatchWorker
-            self.workers[name] = kind(
-                name,
-                Model(bundle, backend, state, cache, settings.speculate),
-                self.metrics,
-                settings.max_queue,
-            )
+            engine = Engine(bundle, backend, state, cache, settings.speculate)
+            self.workers[name] = kind(name, engine, self.metrics, settings)
             self.workers[name].start()
             log("loaded", model=name, backend=backend.name, reason=backend.reason)
         self.ready = True
@@ -63,6 +59,12 @@ class Registry:
             known = ", ".join(self.bundles)
             raise ApiError(404, f"there is no model {name!r:.80}; this server has {known}", "model_not_found", "model")
         return self.bundles[name]
+
+    def require_alive(self, name: str | None = None) -> None:
+        """Of one model, or of all. A server that is still loading is alive."""
+        for worker in list(self.workers.values()) if self.ready else ():
+            if name in (None, worker.name) and not worker.alive:
+                raise ApiError(503, "a model's back end has stopped working; restart the server", "backend_dead")
 
     def require_ready(self) -> None:
         if not self.ready:

@@ -1,45 +1,17 @@
 """The request bodies of the OpenAI routes. An option that is not listed here is refused."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field
 
-from mdha.errors import invalid_fields
-
-from ..engine.sampler import SamplingParams, stop_strings
-from .settings import ApiError
+from ..engine.sampler import SamplingParams
+from .bodies import Body
 
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-    neutral: ClassVar[dict[str, list[Any]]] = {}
-    """Unsupported options, with the values that ask for nothing and so are accepted."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_neutral(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {k: v for k, v in fields.items() if v is not None and v not in cls.neutral.get(k, ())}
-
-
-Parsed = TypeVar("Parsed", bound=Body)
-
-
-def parse(kind: type[Parsed], body: bytes) -> Parsed:
-    try:
-        return kind.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
-    except ValidationError as error:
-        first = error.errors(include_url=False, include_input=False)[0]
-        code = "unsupported_parameter" if first["type"] == "extra_forbidden" else "invalid_request"
-        message = invalid_fields(error).replace("unknown field", "this server does not support it")
-        raise ApiError(400, message, code, str(first["loc"][0])[:80] if first["loc"] else None) from None
-
-
 class StreamOptions(Body):
-    neutral: ClassVar = {"include_obfuscation": [False]}
+    ignored: ClassVar = {"include_obfuscation"}
     include_usage: bool = False
 
 
@@ -47,11 +19,19 @@ class Generation(Body):
     neutral: ClassVar = {
         **{name: [0] for name in ("frequency_penalty", "presence_penalty")},
         **{name: [1] for name in ("n", "best_of")},
-        **{name: [False] for name in ("echo", "store")},
+        **{name: [[]] for name in ("tools", "functions")},
+        **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
+        "echo": [False],
+        "suffix": [""],
         "logit_bias": [{}],
-        "tools": [[]],
-        "tool_choice": ["none"],
+        "modalities": [["text"]],
+        "reasoning_effort": ["none"],
+        "verbosity": ["medium"],
         "response_format": [{"type": "text"}],
+    }
+    ignored: ClassVar = {
+        *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "parallel_tool_calls"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     }
     model: str
     max_tokens: int | None = None
@@ -62,11 +42,10 @@ class Generation(Body):
     stop: Any = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: str | None = None
 
     def sampling(self, max_tokens: int, logprobs: int | None) -> SamplingParams:
-        stop = stop_strings(self.stop)
-        return SamplingParams(max_tokens, self.temperature, self.top_k, self.top_p, self.seed, stop, logprobs)
+        options = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "seed", "stop")}
+        return SamplingParams(max_tokens, logprobs=logprobs, **options)
 
 
 class CompletionBody(Generation):
@@ -75,14 +54,20 @@ class CompletionBody(Generation):
 
 
 class TextPart(Body):
+    ignored: ClassVar = {"prompt_cache_breakpoint"}
     type: Literal["text"]
     text: str
 
 
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 class ChatMessage(Body):
-    neutral: ClassVar = {"annotations": [[]], "tool_calls": [[]]}
+    neutral: ClassVar = {"tool_calls": [[]], "refusal": [""]}
+    ignored: ClassVar = {"annotations", "parsed", "provider_specific_fields"}  # Clients add these to a reply.
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)]
     name: str | None = None
 
 
@@ -94,15 +79,8 @@ class ChatBody(Generation):
 
 
 class EmbeddingBody(Body):
+    ignored: ClassVar = {"user"}
     model: str
     input: Any
     encoding_format: Literal["float", "base64"] = "float"
-    user: str | None = None
-
-
-def prompts_of(given: Any, most: int) -> list[Any]:
-    """Text, ids, or a list of either."""
-    prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-    if len(prompts) > most:
-        raise ApiError(400, f"a request takes at most {most} inputs", "too_many_inputs")
-    return prompts
+    dimensions: int | None = None

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
 from mdha.errors import InputError, MdhaError, invalid_fields
 
 from ..engine.sampler import NonFiniteError
+from ..text.tokenizer import ContextLengthError
 
 
 class Settings(BaseModel):
@@ -23,6 +24,11 @@ class Settings(BaseModel):
     speculate: bool = False
     state_mib: PositiveFloat | None = None
     prefix_cache_mib: NonNegativeInt | None = None
+
+    @property
+    def drain_seconds(self) -> int:
+        """How long a server that is stopping waits for open requests."""
+        return int(self.request_timeout) + 2
 
 
 def settings_from(options: dict[str, Any]) -> Settings:
@@ -41,6 +47,9 @@ class ApiError(MdhaError):
     def of(error: BaseException) -> "ApiError":
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, ContextLengthError):  # Clients such as litellm know it by OpenAI's words.
+            message = f"This model's maximum context length is {error.limit} tokens: {error}"
+            return ApiError(400, message, "context_length_exceeded")
         if isinstance(error, InputError):
             return ApiError(400, str(error), "invalid_request")
         if isinstance(error, MdhaError):

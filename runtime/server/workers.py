@@ -14,24 +14,36 @@ import numpy as np
 
 from mdha._files import read_json
 
+from ..engine.engine import Engine
 from ..engine.request import Request, Update
 from ..engine.sampler import NonFiniteError
-from ..model import Model
-from ..parity.cases import load_cases
+from .logs import log, where
 from .metrics import Metrics
-from .settings import ApiError
+from .settings import ApiError, Settings
+from .spelling import Spelling
 
 Arrays = dict[str, np.ndarray]
+_PROBE_SECONDS = 1
+_HUNG_SECONDS = 300
 
 
 class Worker(ABC):
-    def __init__(self, name: str, model: Model, metrics: Metrics, max_queue: int) -> None:
-        self.name, self.model, self._metrics, self._max_queue = name, model, metrics, max_queue
+    def __init__(self, name: str, engine: Engine, metrics: Metrics, settings: Settings, places: int) -> None:
+        self.name, self.engine, self._metrics, self._settings = name, engine, metrics, settings
+        self.capacity = places + settings.max_queue
         self._wake, self._stopping = threading.Event(), False
         self._thread = threading.Thread(target=self._loop, name=f"mdha-{name}", daemon=True)
+        self._failing = False
+        self._step_began: float | None = None
+
+    @property
+    def alive(self) -> bool:
+        """False while the back end fails on an input that is known to be good, or is stuck in a step."""
+        began, limit = self._step_began, max(_HUNG_SECONDS, self._settings.request_timeout)
+        return self._thread.is_alive() and not self._failing and (began is None or time.monotonic() - began < limit)
 
     def start(self) -> None:
-        self._warm_up()
+        self.engine.warm_up()
         self._thread.start()
 
     def close(self) -> None:
@@ -39,22 +51,33 @@ class Worker(ABC):
         self._wake.set()
         if self._thread.is_alive():
             self._thread.join()
-        self.model.close()
+        self.engine.close()
 
     def _loop(self) -> None:
-        while self._wake.wait() and not self._stopping:
+        while not self._stopping:
             self._wake.clear()
-            while not self._stopping and self._work():
-                pass
+            self._step_began = time.monotonic()
+            worked = self._work()
+            if self._failing:
+                self._probe()
+            self._step_began = None
+            if not worked and not self._stopping:
+                self._wake.wait(_PROBE_SECONDS if self._failing else None)
 
-    def _admit(self, present: int, new: int, places: int) -> None:
-        if new > places + self._max_queue:
-            raise ApiError(400, f"a request takes at most {places + self._max_queue} inputs", "too_many_inputs")
-        if present + new > places + self._max_queue:
+    def _probe(self) -> None:
+        """After a failure: was it the request's, or the back end's? Counting failures would let a client decide."""
+        try:
+            self.engine.probe()
+        except Exception as error:
+            if not self._failing:
+                log("back end failed", model=self.name, where=where(error))
+            self._failing = True
+        else:
+            self._failing = False
+
+    def _admit(self, present: int, new: int) -> None:
+        if present + new > self.capacity:
             raise ApiError(429, f"the queue for {self.name} is full; try again shortly", "queue_full")
-
-    @abstractmethod
-    def _warm_up(self) -> None: ...
 
     @abstractmethod
     def _work(self) -> bool:
@@ -62,37 +85,33 @@ class Worker(ABC):
 
 
 class DecodeWorker(Worker):
-    """Ticks the model's own scheduler."""
+    """Ticks the engine."""
 
-    def __init__(self, name: str, model: Model, metrics: Metrics, max_queue: int) -> None:
-        super().__init__(name, model, metrics, max_queue)
-        scheduler = self._scheduler = model._decoding()
-        metrics.queued.labels(name).set_function(lambda: len(scheduler.waiting))
-        metrics.running.labels(name).set_function(lambda: len(scheduler.running))
-        metrics.slots.labels(name).set_function(lambda: scheduler.pool.in_use)
-        metrics.cache_bytes.labels(name).set_function(lambda: scheduler.cache.size if scheduler.cache else 0)
-        chat = model._bundle.file("chat.json")
+    def __init__(self, name: str, engine: Engine, metrics: Metrics, settings: Settings) -> None:
+        super().__init__(name, engine, metrics, settings, engine.max_slots)
+        self.spelling = Spelling(engine.tokenizer)
+        metrics.queued.labels(name).set_function(lambda: engine.stats().waiting)
+        metrics.running.labels(name).set_function(lambda: engine.stats().running)
+        metrics.slots.labels(name).set_function(lambda: engine.stats().slots_in_use)
+        metrics.cache_bytes.labels(name).set_function(lambda: engine.stats().cache_bytes)
+        chat = engine.bundle.file("chat.json")
         self.chat = read_json(chat) if chat else None
         self._open: set[Request] = set()
+        self._errors = False
         self._outbox: deque[tuple[asyncio.Queue[tuple[int, Update]], int, Update]] = deque()
         self._event_loop: asyncio.AbstractEventLoop | None = None
         self._first_token, self._per_token = metrics.first_token.labels(name), metrics.per_token.labels(name)
         self._generated, self._hits = metrics.generated_tokens.labels(name), metrics.cache_hits.labels(name)
 
-    def _warm_up(self) -> None:
-        self.model.generate([0] * min(8, self._scheduler.pool.max_length - 1), 4)
-        if self._scheduler.cache is not None:
-            self._scheduler.cache.clear()
-
     def submit(self, requests: list[Request], cleanup: ExitStack) -> AsyncIterator[tuple[int, Update]]:
         """Updates by request index. They queue without bound, so a slow reader holds nothing up."""
-        self._admit(len(self._open), len(requests), self._scheduler.pool.max_slots)
+        self._admit(len(self._open), len(requests))
         self._event_loop, inbox = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Update]]()
         for index, request in enumerate(requests):
             request.listener = self._listener(request, index, inbox)
             self._open.add(request)
             cleanup.callback(self._cancel, request)
-            self._scheduler.submit(request)
+            self.engine.submit(request)
         self._wake.set()
 
         async def updates() -> AsyncIterator[tuple[int, Update]]:
@@ -123,13 +142,14 @@ class DecodeWorker(Worker):
                     self._hits.inc(request.cached_tokens > 0)
             if update.last:
                 self._open.discard(request)
+            self._errors |= update.error is not None
             before = now
             self._outbox.append((inbox, index, update))
 
         return listen
 
     def _cancel(self, request: Request) -> None:
-        self._scheduler.cancel(request)
+        self.engine.cancel(request)
         self._open.discard(request)
         self._wake.set()
 
@@ -139,12 +159,12 @@ class DecodeWorker(Worker):
             inbox.put_nowait((index, update))
 
     def _work(self) -> bool:
-        if not (self._scheduler.waiting or self._scheduler.running):
+        if not self.engine.busy:
             return False
-        try:
-            self._scheduler.tick()
-        except Exception as error:  # Whatever it was, the thread must live for the next request.
-            self._scheduler.fail(error)
+        self._errors = False
+        self.engine.tick()
+        if self._errors:
+            self._probe()
         if self._outbox and self._event_loop is not None:
             with suppress(RuntimeError):  # The event loop has closed.
                 self._event_loop.call_soon_threadsafe(self._deliver)
@@ -160,9 +180,9 @@ class _Job:
 class BatchWorker(Worker):
     """Runs together the requests that arrived during the last run. A lone request never waits."""
 
-    def __init__(self, name: str, model: Model, metrics: Metrics, max_queue: int) -> None:
-        super().__init__(name, model, metrics, max_queue)
-        manifest = model._manifest
+    def __init__(self, name: str, engine: Engine, metrics: Metrics, settings: Settings) -> None:
+        manifest = engine.manifest
+        super().__init__(name, engine, metrics, settings, manifest.limits.max_batch)
         graph = manifest.graphs["model"]
         self._shapes = {spec.name: spec.shape for spec in graph.inputs + graph.outputs}
         independent = manifest.independent_rows
@@ -173,12 +193,9 @@ class BatchWorker(Worker):
         metrics.queued.labels(name).set_function(lambda: len(self._waiting))
         metrics.running.labels(name).set_function(lambda: self._active)
 
-    def _warm_up(self) -> None:
-        self.model.run(**load_cases(self.model._bundle.path)[0].inputs)
-
     async def run(self, batches: list[Arrays]) -> list[Arrays]:
         """Each of `batches` has been checked against the manifest."""
-        self._admit(len(self._waiting) + self._active, len(batches), self.model._manifest.limits.max_batch)
+        self._admit(len(self._waiting) + self._active, len(batches))
         jobs = [_Job(arrays) for arrays in batches]
         self._waiting.extend(jobs)
         self._wake.set()
@@ -190,7 +207,7 @@ class BatchWorker(Worker):
 
     def _work(self) -> bool:
         jobs: list[_Job] = []
-        room = self.model._manifest.limits.max_batch
+        room = self.engine.manifest.limits.max_batch
         for job in self._waiting.copy():
             if not jobs or (self._merges and self._rows(job) <= room and self._alike(job, jobs[0])):
                 self._waiting.remove(job)
@@ -218,18 +235,18 @@ class BatchWorker(Worker):
     def _finish(self, jobs: list[_Job]) -> None:
         self._metrics.batch_rows.labels(self.name).observe(sum(map(self._rows, jobs)))
         try:
-            results = self._together(jobs) if len(jobs) > 1 else [self.model.run(**jobs[0].arrays)]
+            results = self._together(jobs) if len(jobs) > 1 else [self.engine.run(jobs[0].arrays)]
+            if any(np.isnan(array).any() for result in results for array in result.values()):
+                raise NonFiniteError("the model's result holds NaN; check the inputs")
         except Exception as error:  # One request's fault must not fail its neighbours.
             if len(jobs) == 1:
+                self._probe()
                 jobs[0].result.set_exception(error)
             for job in jobs if len(jobs) > 1 else ():
                 self._finish([job])
             return
         for job, result in zip(jobs, results, strict=True):
-            if any(np.isnan(array).any() for array in result.values()):
-                job.result.set_exception(NonFiniteError("the model's result holds NaN; check the inputs"))
-            else:
-                job.result.set_result(result)
+            job.result.set_result(result)
 
     def _together(self, jobs: list[_Job]) -> list[Arrays]:
         inputs = [job.arrays for job in jobs]
@@ -240,7 +257,7 @@ class BatchWorker(Worker):
                 for arrays in inputs
             ]
         axes = {name: shape.index("batch") for name, shape in self._shapes.items()}
-        outputs = self.model.run(**{name: np.concatenate([x[name] for x in inputs], axes[name]) for name in inputs[0]})
+        outputs = self.engine.run({name: np.concatenate([x[name] for x in inputs], axes[name]) for name in inputs[0]})
         cuts = np.cumsum([self._rows(job) for job in jobs])[:-1]
         parts = {name: np.split(array, cuts, axes[name]) for name, array in outputs.items()}
         results = [{name: parts[name][index] for name in parts} for index in range(len(jobs))]

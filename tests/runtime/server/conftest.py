@@ -8,7 +8,8 @@ import openai
 import pytest
 
 from mdha.models import load_model
-from mdha.runtime.server.app import http_server, listen
+from mdha.runtime.server.app import http_server
+from mdha.runtime.server.connections import listen
 from mdha.runtime.server.registry import Registry
 from mdha.runtime.server.settings import Settings
 

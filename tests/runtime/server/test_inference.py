@@ -63,8 +63,8 @@ def test_inference_equals_the_source_model(server, made, binary):
 def at_once(server, model, calls, monkeypatch):
     """Holds the first call in the model until all the others wait behind it."""
     worker, release = server.registry.workers[model], threading.Event()
-    run = worker.model.run
-    monkeypatch.setattr(worker.model, "run", lambda **arrays: release.wait(20) and run(**arrays))
+    run = worker.engine.run
+    monkeypatch.setattr(worker.engine, "run", lambda arrays: release.wait(20) and run(arrays))
     with ThreadPoolExecutor(len(calls)) as threads:
         futures = [threads.submit(calls[0])]
         eventually(lambda: metric(server, "running_requests") == 1)

@@ -29,7 +29,7 @@ def post(port, **fields):
 @contextlib.contextmanager
 def stepped(server):
     """Each graph call waits for a permit."""
-    backend, permits = server.registry.workers["chat"].model._backend, threading.Semaphore(0)
+    backend, permits = server.registry.workers["chat"].engine.backend, threading.Semaphore(0)
     run = backend.run
     backend.run = lambda *arguments: permits.acquire(timeout=30) and run(*arguments)
     try:
@@ -117,7 +117,7 @@ def test_a_client_that_does_not_read_holds_nobody_up(chat):
 
 def test_a_nan_row_fails_only_its_request_and_is_counted(chat, monkeypatch):
     with serving(chat) as server:
-        expected, backend = text_of(server, max_tokens=300), server.registry.workers["chat"].model._backend
+        expected, backend = text_of(server, max_tokens=300), server.registry.workers["chat"].engine.backend
         run = backend.run
 
         def faulty(graph, arrays, state):

@@ -1,0 +1,44 @@
+"""The bytes that a token adds to a text, which `tokenizers` has no call for."""
+
+import re
+from contextlib import suppress
+
+from tokenizers import Tokenizer
+
+# Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Spelling:
+    """Without a tokenizer a token is spelt as its id."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self.tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder() if tokenizer else {}
+        self._special = {token for token, described in added.items() if described.special}
+        # Decoders drop the space of a text's first token, so others are decoded behind some whole one.
+        tokens = range(tokenizer.get_vocab_size() if tokenizer else 0)
+        self._lead = next(([x] for x in tokens if self.is_text(x) and self._decode([x]).isalnum()), [])
+
+    def is_text(self, token: int) -> bool:
+        return token not in self._special
+
+    def of(self, token: int, opens_text: bool) -> bytes:
+        if self.tokenizer is None:
+            return b"%d" % token
+        lead = [] if opens_text else self._lead
+        text = self._decode([*lead, token])[len(self._decode(lead)) :]
+        if "\ufffd" in text:
+            piece = self.tokenizer.id_to_token(token)
+            if fallback := re.fullmatch("<0x([0-9A-Fa-f]{2})>", piece):
+                return bytes.fromhex(fallback[1])
+            with suppress(KeyError):
+                return bytes(_BYTES[character] for character in piece)
+        return text.encode()
+
+    def _decode(self, tokens: list[int]) -> str:
+        assert self.tokenizer is not None
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=False))
