@@ -14,10 +14,10 @@ from mdha.runtime.graph.editing import Builder, add_weight, append, array_of, in
 
 FP16_LIMIT = 65504 / 4  # Room for inputs that calibration did not see.
 _FLOAT = ir.DataType.FLOAT
-_HEAVY = {"Attention", "Conv", "Gemm", "MatMul", "CausalConv", "CachedAttention", "CrossAttention"}
+_HEAVY = {"Attention", "Conv", "Gemm", "MatMul", "CausalConv", "CacheWrite", "CrossAttention"}
 # These narrow only where their inputs already are.
 _FOLLOWING = {
-    *("Concat", "Flatten", "Gelu", "Mul", "Pad", "Relu", "Reshape", "Sigmoid"),
+    *("Concat", "Flatten", "Gelu", "Mul", "Pad", "Relu", "Reshape", "Rotary", "Sigmoid"),
     *("Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
 }
 
@@ -33,6 +33,15 @@ def _is_weight(value: ir.Value) -> bool:
     if node is not None and node.op_type in ("Transpose", "DequantizeLinear"):
         return _is_weight(inputs_of(node)[0])
     return value.is_initializer()
+
+
+def _sharing_a_type(node: ir.Node) -> list[ir.Value]:
+    """An attention and its caches narrow together or not at all, so that no step casts a whole cache."""
+    if node.domain != DOMAIN or node.op_type not in ("Attention", "CacheWrite"):
+        return []
+    readers = [node] if node.op_type == "Attention" else node.outputs[0].consumers()
+    writes = [write for reader in readers for cache in inputs_of(reader)[1:3] if (write := cache.producer())]
+    return [inputs_of(reader)[0] for reader in readers] + [inputs_of(write)[1] for write in writes]
 
 
 class HalfPrecision:
@@ -51,7 +60,7 @@ class HalfPrecision:
             floats = [x for x in node.inputs if x is not None and (x.dtype == _FLOAT or x in self._narrowed)]
             narrow = self._wants(node, floats)
             if narrow and self._dtype == ir.DataType.FLOAT16:
-                peak = max(self._peak(value) for value in [*floats, *node.outputs])
+                peak = max(self._peak(value) for value in [*floats, *node.outputs, *_sharing_a_type(node)])
                 if not peak <= FP16_LIMIT:
                     narrow, pending[node.name or node.op_type] = False, peak
             stage = next((x.name for x in node.outputs if re.fullmatch(r"layers\.\d+\.\w+", x.name or "")), None)
@@ -75,8 +84,8 @@ class HalfPrecision:
     def _peak(self, value: ir.Value) -> float:
         if value.is_initializer():
             return float(np.abs(array_of(value)).max(initial=0))
-        # A block's mask is made to fit fp16, though without the usual room.
-        is_mask = (node := value.producer()) is not None and node.op_type == "Layout"
+        # A mask is made to fit fp16, though without the usual room.
+        is_mask = (node := value.producer()) is not None and node.op_type == "Mask"
         return 0.0 if is_mask else self._measured.get(value.name or "", 0.0)
 
     def _convert(self, node: ir.Node, floats: list[ir.Value], narrow: bool) -> None:

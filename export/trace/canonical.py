@@ -8,12 +8,15 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
 
 from mdha.errors import InputError, brief
+from mdha.runtime.bundle.migrations import split_composites
 from mdha.runtime.graph.composites import expand
 from mdha.runtime.graph.editing import attributes_of, inputs_of, nodes_of
 
 
 def write_graph(model: ir.Model, path: Path) -> None:
+    split_composites(model)
     NameFixPass()(model)
+    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", model.opset_imports[""])])
     expand(model)
     if foreign := sorted({f"{node.domain}::{node.op_type}" for node in model.graph.all_nodes() if node.domain}):
         raise InputError(f"the model uses operators outside standard ONNX: {', '.join(foreign)}")

@@ -4,14 +4,15 @@ The fused kernels ignore `counts`, so the back end that uses them gives each row
 whole chunk or nothing.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
 from mdha.plugins import native
 
+from .attention_sites import AttentionSite, attention_sites
 from .composites import DOMAIN, expand, lift
-from .editing import Builder, attributes_of, inputs_of, made_by, nodes_of, tidy
+from .editing import Builder, attributes_of, inputs_of, nodes_of, take_over, tidy
 from .emulation import emulate_narrow_floats
 from .integer import fuse_integer_products, gather_integer_rows
 from .matmuls import matmuls_of
@@ -50,58 +51,63 @@ def fuse_convolutions(model: ir.Model) -> int:
 
 
 def native_attentions(model: ir.Model) -> int:
-    """Split, RotaryEmbedding, TensorScatter, Slice and Attention -> our own operator, which needs no mask."""
+    """Split, Rotary, CacheWrite and Attention -> our own operator, which needs no mask."""
     count = 0
-    for node in nodes_of(model, "CachedAttention", DOMAIN):
-        layout, settings = _layout(node), attributes_of(node)
-        if layout and settings["head_size"] % 16 == 0 and settings["head_size"] <= native.MAX_HEAD_SIZE:
-            operands = (*node.inputs[:4], *(node.inputs[6:8] or (None, None)), *layout.inputs[3:])
+    for site in attention_sites(model):
+        settings, size = site.settings, site.settings["head_size"]
+        turning = attributes_of(site.rotary) if site.rotary else {"rotated": size, "interleaved": 0}
+        unusual = site.bias or settings["softcap"] or settings["span"] or turning["interleaved"]
+        if unusual or not site.packed or size % 16 or size > native.MAX_HEAD_SIZE:
+            continue
+        if size == turning["rotated"] == settings["value_size"]:
+            caches, tables = [x.inputs[0] for x in site.writes], site.rotary.inputs[1:3] if site.rotary else [None] * 2
+            operands = (site.packed, *caches, site.writes[0].inputs[2], *tables, site.slopes)
             op, chosen = Builder(), {name: settings[name] for name in ("heads", "scale")}
-            op.replace(node, op.many(f"{native.DOMAIN}::InPlaceAttention", 3, *operands, **chosen))
+            _replace(site, op, op.many(f"{native.DOMAIN}::InPlaceAttention", 3, *operands, **chosen))
             count += 1
     return count
 
 
 def fuse_attentions(model: ir.Model) -> int:
-    """Split, RotaryEmbedding, TensorScatter, Slice and Attention -> GroupQueryAttention, in place."""
-    lengths: dict[ir.Node, tuple[ir.Value, ir.Value]] = {}
-    sites = [(node, layout) for node in nodes_of(model, "CachedAttention", DOMAIN) if (layout := _layout(node))]
-    for node, layout in sites:
-        qkv, keys, values, positions, window, mask, *rotary = node.inputs
-        op, settings = Builder(), attributes_of(node)
-        if layout not in lengths:
-            last = op("Add", positions, op("Sub", op("Shape", layout.inputs[0], start=1), [1]))
-            total = op("Squeeze", op("Shape", window))
-            lengths[layout] = (
-                op("Cast", last, to=ir.DataType.INT32),
-                op("Cast", total, to=ir.DataType.INT32),
-            )
-        # One more row, for a full sequence that idles in a batch.
-        tables = [op("Pad", rotary[index], [0, 0, 1, 0]) if rotary else None for index in range(2)]
-        alibi = mask if len(layout.inputs) > 3 else None
+    """Split, Rotary, CacheWrite and Attention -> GroupQueryAttention, in place."""
+    lengths: list[ir.Value] = []
+    sites = [x for x in attention_sites(model) if x.settings["head_size"] == x.settings["value_size"]]
+    sites = [x for x in sites if x.settings["head_size"] % 8 == 0]
+    for site in sites:
+        op, settings, (q, _, _, window, mask, *_) = Builder(), site.settings, inputs_of(site.attention)
+        if not lengths:
+            tokens, positions = inputs_of(site.mask)[0].producer().inputs
+            last = op("Add", positions, op("Sub", op("Shape", tokens, start=1), [1]))
+            lengths = [op("Cast", x, to=ir.DataType.INT32) for x in (last, op("Squeeze", op("Shape", window)))]
+        turning = attributes_of(site.rotary) if site.rotary else {}
+        qkv, tables = [site.packed, None, None] if site.packed else [site.q, site.k, site.v], [None, None]
+        if site.rotary and turning["rotated"] % 16 == settings["head_size"] % 16 == 0:
+            # One more row, for a full sequence that idles in a batch.
+            tables = [op("Pad", table, [0, 0, 1, 0]) for table in site.rotary.inputs[1:3]]
+        elif site.rotary:
+            qkv = [q, *(write.inputs[1] for write in site.writes)]
+        bias = mask if site.slopes else site.bias
         results = op.many(
             "com.microsoft::GroupQueryAttention",
             3,
-            *(qkv, None, None, keys, values, *lengths[layout], *tables, None, alibi),
+            *(*qkv, *(write.inputs[0] for write in site.writes), *lengths, *tables, None, bias),
             num_heads=settings["heads"],
             kv_num_heads=settings["kv_heads"],
             scale=settings["scale"],
-            do_rotary=int(bool(rotary)),
+            softcap=settings["softcap"],
+            local_window_size=settings["span"] or -1,
+            do_rotary=int(tables[0] is not None),
+            rotary_interleaved=turning.get("interleaved", 0),
         )
-        op.replace(node, results)
+        _replace(site, op, results)
     return len(sites)
 
 
-def _layout(attention: ir.Node) -> ir.Node | None:
-    """The block that gives `attention` its mask and positions, if the fused kernel can stand for both."""
-    _, _, _, positions, window, mask, *rotary = inputs_of(attention)
-    while cast := made_by(mask, "Cast"):
-        mask = cast.inputs[0]
-    layout = made_by(mask, "Layout")
-    if layout is None or attributes_of(attention)["head_size"] % (16 if rotary else 8):
-        return None
-    same = list(layout.inputs[1:3]) == [positions, window] and (not rotary or rotary[2] is layout.outputs[0])
-    return layout if same else None
+def _replace(site: AttentionSite, op: Builder, results: Sequence[ir.Value]) -> None:
+    op.replace(site.attention, results[:1])
+    take_over([write.outputs[0] for write in site.writes], results[1:])
+    for write in site.writes:
+        write.outputs[0].name = f"{write.name}/unfused"
 
 
 def fuse_transposed_weights(model: ir.Model) -> int:
