@@ -15,7 +15,7 @@ from mdha.plugins import causal_conv
 from mdha.plugins.kernel import check_compiler
 from mdha.runtime.backends.gpu import list_gpus, select_gpu
 from mdha.runtime.bundle.engine_records import EngineRecord, import_tensorrt, profiles
-from mdha.runtime.bundle.files import Bundle, file_hash
+from mdha.runtime.bundle.files import Bundle, check_files, file_hash
 from mdha.runtime.bundle.manifest import Manifest
 from mdha.runtime.parity.self_check import cache_folder
 
@@ -149,7 +149,7 @@ def main(work: Path) -> None:
             print(json.dumps(message), file=channel, flush=True)
 
     job = json.loads((work / "job.json").read_text("utf-8"))
-    bundle = Bundle(Path(job["bundle"]), Manifest.model_validate(job["manifest"]))
+    bundle = check_files(Path(job["bundle"]), Manifest.model_validate(job["manifest"]))
     record = EngineRecord.model_validate(job["record"])
     try:
         build_plans(bundle, record, work, job["device"], send)

@@ -6,6 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from mdha.errors import BackendError
+from mdha.runtime.bundle.checked import private_weights
 from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.graph.tensorrt import lower_for_tensorrt
 
@@ -30,7 +31,9 @@ def parse_graph(trt: Any, logger: Any, bundle: Bundle, graph: str, plugin: bool,
     flag = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if flag is None else 1 << int(flag))
     parser = trt.OnnxParser(network, logger)
-    if not parser.parse(ir.to_proto(model).SerializeToString(), str(path)):  # The path locates the weights.
+    with private_weights(model) as folder:  # The path locates the weights.
+        parsed = parser.parse(ir.to_proto(model).SerializeToString(), str((folder or bundle.path) / path.name))
+    if not parsed:
         if not parser.num_errors:
             raise BackendError(f"TensorRT cannot parse {path.name}")
         error = parser.get_error(0)

@@ -83,7 +83,7 @@ def verify(
     elif inputs is not None:
         raise InputError("--inputs needs --source, the model that computes the reference for them")
     else:
-        cases = load_cases(opened.path)
+        cases = load_cases(opened)
     chosen = open_backend(opened, backend, device, threads, self_check=False)
     with closing(chosen):
         _check_canonical(opened, cases, report, threads, progress)

@@ -55,7 +55,7 @@ def write_polygraphy_cases(path: str | os.PathLike[str], folder: Path) -> str:
     with closing(_Recording(bundle)) as backend:
         if backend.simulated:
             raise InputError(f"{bundle.manifest.precision} is only simulated here; use an fp32, int8 or int4 bundle")
-        check(backend, load_cases(bundle.path), report)
+        check(backend, load_cases(bundle), report)
     report.require()
     results = RunResults()
     results.append(("mdha", [IterationResult(outputs, runner_name="mdha") for _, outputs in backend.calls]))

@@ -11,6 +11,7 @@ import onnxruntime as ort
 from mdha.errors import BackendError, brief
 from mdha.plugins import native
 
+from ..bundle.checked import private_weights
 from ..bundle.files import Bundle
 from ..graph.cpu import lower_for_cpu
 from ..graph.editing import nodes_of, values_of
@@ -47,7 +48,9 @@ class OnnxBackend(Backend):
             found = [values[x] for x in probes if x in values and not values[x].is_graph_output()]
             model.graph.outputs.extend(found)
             self._outputs[name] = [out.name for out in spec.outputs] + [value.name or "" for value in found]
-            self._sessions[name] = self._session(name, model, session_options(model, bundle.path, threads))
+            with private_weights(model) as folder:
+                options = session_options(model, folder or bundle.path, threads)
+                self._sessions[name] = self._session(name, model, options)
 
     def _lower(self, model: ir.Model) -> Arrays:
         """Returns the values of any inputs that it adds."""
@@ -160,7 +163,7 @@ def open_session(model: ir.Model, options: Any, providers: list[Any]) -> Any:
         tensor = value.const_value
         if tensor is None or isinstance(tensor, ir.ExternalTensor) or tensor.nbytes <= _INLINE_BYTES:
             continue
-        if tensor.dtype in (ir.DataType.FLOAT, ir.DataType.UINT8):
+        if tensor.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.UINT8, ir.DataType.INT8):
             made[name] = tensor
             shape = ir.Shape(tensor.shape.numpy())
             value.const_value = ir.ExternalTensor("memory", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 from pydantic import ValidationError
 
@@ -15,6 +16,7 @@ from mdha._files import read_json
 from mdha.errors import BundleError, InputError, invalid_fields
 
 from ..graph.editing import read_graph
+from .checked import CheckedFile, CheckedTensor
 from .manifest import FORMAT_VERSION, Manifest
 from .migrations import migrate_graph, migrate_manifest
 
@@ -26,6 +28,8 @@ _REMEDY = "copy the bundle again, or export it again"
 class Bundle:
     path: Path
     manifest: Manifest
+    checked: dict[str, CheckedFile] | None = None
+    """None while the export is still writing the folder, which nothing else knows of."""
 
     @property
     def graph_hash(self) -> str:
@@ -34,13 +38,29 @@ class Bundle:
 
     def read_graph(self, name: str) -> ir.Model:
         """A new copy, in today's format."""
-        model = read_graph(self.path / self.manifest.graphs[name].file)
+        file = self.manifest.graphs[name].file
+        if self.checked is None:
+            model = read_graph(self.path / file)
+        else:
+            model = ir.from_proto(onnx.load_model_from_string(self.read(file)))
+            for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+                if isinstance(tensor := value.const_value, ir.ExternalTensor):
+                    value.const_value = CheckedTensor(tensor, self._listed(str(tensor.location)))
         migrate_graph(model, self.manifest.format_version)
         return model
 
-    def file(self, name: str) -> Path | None:
-        """The path of an optional file. One that the manifest does not list is no part of the bundle."""
-        return self.path / name if name in self.manifest.files else None
+    def read(self, name: str) -> bytes:
+        """The bytes that were hashed, or a `BundleError`. A model reads all that it needs while it loads."""
+        return (self.path / name).read_bytes() if self.checked is None else self._listed(name).read_bytes()
+
+    def file(self, name: str) -> CheckedFile | None:
+        """An optional file. One that the manifest does not list is no part of the bundle."""
+        return (self.checked or {}).get(name)
+
+    def _listed(self, name: str) -> CheckedFile:
+        if (file := self.file(name)) is None:
+            raise BundleError(f"{self.path / MANIFEST} does not list {name}; {_REMEDY}")
+        return file
 
 
 def digest(value: Any) -> str:
@@ -62,16 +82,23 @@ def open_bundle(path: str | os.PathLike[str]) -> Bundle:
     if not (folder / MANIFEST).is_file():
         cause = f"has no {MANIFEST}, so it is not a bundle" if folder.exists() else "does not exist"
         raise BundleError(f"{path} {cause}; make a bundle with `mdha export`")
-    manifest = _read_manifest(folder / MANIFEST)
-    for name in manifest.files:
+    return check_files(folder, _read_manifest(folder / MANIFEST))
+
+
+def check_files(folder: Path, manifest: Manifest) -> Bundle:
+    def check(name: str) -> CheckedFile:
         if Path(name).name != name or not (folder / name).is_file():
             raise BundleError(f"{folder / name} is missing; {_REMEDY}")
+        try:
+            file = CheckedFile.hashed(folder / name)
+        except OSError as error:
+            raise BundleError(f"cannot read {folder / name}: {error.strerror}") from None
+        if file.sha256 != manifest.files[name]:
+            raise BundleError(f"{folder / name} is truncated or altered (its SHA-256 differs); {_REMEDY}")
+        return file
+
     with ThreadPoolExecutor() as pool:
-        hashes = pool.map(file_hash, (folder / name for name in manifest.files))
-        for (name, expected), actual in zip(manifest.files.items(), hashes, strict=True):
-            if actual != expected:
-                raise BundleError(f"{folder / name} is truncated or altered (its SHA-256 differs); {_REMEDY}")
-    return Bundle(folder, manifest)
+        return Bundle(folder, manifest, dict(zip(manifest.files, pool.map(check, manifest.files), strict=True)))
 
 
 def _read_manifest(path: Path) -> Manifest:
@@ -96,10 +123,11 @@ def _read_manifest(path: Path) -> Manifest:
 def seal(folder: Path, manifest: Manifest) -> Bundle:
     """Hashes the files in `folder` and writes its manifest."""
     files = sorted(file for file in folder.iterdir() if file.is_file() and file.name != MANIFEST)
-    manifest = manifest.model_copy(update={"files": {file.name: file_hash(file) for file in files}})
+    checked = {file.name: CheckedFile.hashed(file) for file in files}
+    manifest = manifest.model_copy(update={"files": {name: file.sha256 for name, file in checked.items()}})
     fields = manifest.model_dump(mode="json")
     (folder / MANIFEST).write_text(json.dumps(fields | {"checksum": _checksum(fields)}, indent=1), "utf-8")
-    return Bundle(folder, manifest)
+    return Bundle(folder, manifest, checked)
 
 
 def is_bundle(folder: Path) -> bool:

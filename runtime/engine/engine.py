@@ -114,7 +114,7 @@ class Engine:
 
     @cached_property
     def _example(self) -> dict[str, np.ndarray]:
-        return load_cases(self.bundle.path)[0].inputs
+        return load_cases(self.bundle)[0].inputs
 
     # Generation
 

@@ -65,7 +65,7 @@ def _decoding(engine: Engine, context: int, tokens: int) -> Callable[[], dict[st
 
 
 def _stateless(engine: Engine) -> Callable[[], dict[str, float]]:
-    inputs = load_cases(engine.bundle.path)[0].inputs
+    inputs = load_cases(engine.bundle)[0].inputs
 
     def one_round() -> dict[str, float]:
         start = time.perf_counter()

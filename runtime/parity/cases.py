@@ -1,10 +1,13 @@
 """The recorded cases: what to feed, and what came out."""
 
+import io
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
+
+from ..bundle.files import Bundle, open_bundle
 
 FILES = ("cases.json", "cases.npz")
 
@@ -62,14 +65,15 @@ def save_cases(folder: Path, cases: list[Case]) -> None:
     np.savez_compressed(folder / FILES[1], allow_pickle=False, **arrays)
 
 
-def load_cases(folder: Path) -> list[Case]:
+def load_cases(bundle: Bundle | Path) -> list[Case]:
+    bundle = bundle if isinstance(bundle, Bundle) else open_bundle(bundle)
     groups: dict[str, dict[str, np.ndarray]] = {}
-    with np.load(folder / FILES[1], allow_pickle=False) as archive:
+    with np.load(io.BytesIO(bundle.read(FILES[1])), allow_pickle=False) as archive:
         for key in archive.files:
             index, group, name = key.split("/", 2)
             groups.setdefault(f"{index}/{group}", {})[name] = archive[key]
     cases = []
-    for number, plan in enumerate(json.loads((folder / FILES[0]).read_text("utf-8"))):
+    for number, plan in enumerate(json.loads(bundle.read(FILES[0]))):
         case = Case(plan["name"], [Row(**row) for row in plan["rows"]], groups.get(f"{number}/inputs", {}))
         for origin, sizes in plan["traces"].items():
             results = case.expected[origin] = Results(groups[f"{number}/{origin}"])

@@ -43,7 +43,7 @@ def ensure_checked(bundle: Bundle, backend: Backend) -> None:
             return
     _log.info("first use of this bundle on %s here: running its recorded cases", backend.name)
     report = new_report(bundle.manifest)
-    check(backend, load_cases(bundle.path), report)
+    check(backend, load_cases(bundle), report)
     remember(bundle, backend, report)
     report.require(f"; the {backend.name} back end will not serve this bundle, so use another one")
 

@@ -11,6 +11,8 @@ from tokenizers import Tokenizer
 
 from mdha.errors import InputError
 
+from ..bundle.checked import CheckedFile
+
 _ALWAYS_ENCODED = 2**16  # Characters that are quick to encode whatever they turn out to be.
 
 
@@ -82,7 +84,7 @@ class Vocabulary:
         )
 
 
-def open_tokenizer(path: Path | None) -> Tokenizer | None:
+def open_tokenizer(path: Path | CheckedFile | None) -> Tokenizer | None:
     return plain_tokenizer(path.read_text("utf-8")) if path else None
 
 

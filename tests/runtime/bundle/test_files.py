@@ -1,9 +1,15 @@
 import json
+import os
+import shutil
+import tempfile
 
 import pytest
 
 from mdha import BundleError, InputError
+from mdha.export import verify
 from mdha.runtime import load
+from mdha.runtime.backends import open_backend
+from mdha.runtime.bundle.files import open_bundle
 from tests.support.bundles import copied
 from tests.support.models import close, full_pass, ids
 
@@ -44,3 +50,35 @@ def test_a_newer_format_says_to_upgrade(tiny, tmp_path):
 def test_bad_options_are_refused(tiny, options):
     with pytest.raises(InputError):
         load(tiny.path, **options)
+
+
+@pytest.mark.parametrize("native", ["0", "1"])
+@pytest.mark.parametrize("scratch", ["writable", "absent"])
+def test_a_loaded_model_outlives_its_files(tiny, tmp_path, monkeypatch, native, scratch):
+    (tmp_path / "writable").mkdir()
+    monkeypatch.setenv("MDHA_NATIVE", native)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / scratch))
+    bundle = copied(tiny.path, tmp_path / "bundle")
+    model, expected = load(bundle, "cpu"), full_pass(tiny.model, ids(5))
+    for share in (1, 0):
+        for file in bundle.iterdir():
+            file.write_bytes(bytes(share * file.stat().st_size))
+        close(model.logits(ids(5)), expected)
+    shutil.rmtree(bundle)
+    close(model.logits(ids(5)), expected)
+    assert not os.listdir(tmp_path / "writable")
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data"])
+@pytest.mark.parametrize("change", [lambda file: file.write_bytes(file.read_bytes()[:-1]), os.remove])
+def test_a_file_that_changes_during_the_load_is_never_used(tiny, tmp_path, name, change):
+    bundle = open_bundle(copied(tiny.path, tmp_path / "bundle"))
+    change(bundle.path / name)
+    with pytest.raises(BundleError, match=f"{name} (changed after|can no longer)"):
+        open_backend(bundle, "cpu")
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_a_bundle_of_linked_files_verifies(tiny, tmp_path, link):
+    shutil.copytree(copied(tiny.path, tmp_path / "store"), tmp_path / "bundle", copy_function=link)
+    assert verify(tmp_path / "bundle", backend="cpu").passed
