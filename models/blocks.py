@@ -13,7 +13,7 @@ from mdha.errors import InputError
 from .attention import CrossAttention, SelfAttention
 from .config import StackConfig, TokenConfig
 from .mixing import Mixer
-from .positions import alibi_slopes, rotary_tables, sinusoids
+from .positions import alibi_slopes, relative_buckets, rotary_tables, sinusoids
 
 
 class Attention(Protocol):
@@ -102,6 +102,7 @@ class TokenStack(Stack):
     cos: Tensor
     sin: Tensor
     slopes: Tensor
+    buckets: Tensor
 
     def __init__(self, config: TokenConfig, causal: bool, causal_taps: bool, cross: bool = False) -> None:
         layers: list[Attention] = [SelfAttention(config, causal, causal_taps) for _ in range(config.layers)]
@@ -120,7 +121,11 @@ class TokenStack(Stack):
                 config.max_length, config._head_size, config.rotary_base, config.rotary_divisors
             )
         elif config.positions == "alibi":
-            tables["slopes"] = alibi_slopes(config.heads)
+            tables["slopes"] = alibi_slopes(config.heads // config.alibi_groups).repeat(config.alibi_groups)
+        elif config.positions == "relative":
+            self.relative_bias = nn.Embedding(config.relative_buckets, config.heads)
+            nn.init.normal_(self.relative_bias.weight, std=config.width**-0.5)
+            tables["buckets"] = relative_buckets(config.relative_buckets, config.relative_distance, causal)
         for name, table in tables.items():
             self.register_buffer(name, table, persistent=False)
 
@@ -138,6 +143,8 @@ class TokenStack(Stack):
             mixer.rotary = (self.cos, self.sin)
         elif config.positions == "alibi":
             mixer.slopes = self.slopes
+        elif config.positions == "relative":
+            mixer.offset_bias = self.relative_bias(self.buckets)
         return self._blocks(x, mixer)
 
     def _checked(self, tokens: Tensor, mixer: Mixer) -> Tensor:

@@ -2,12 +2,11 @@
 
 import json
 import os
-import pickle
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import safetensors.torch
 import torch
@@ -16,15 +15,15 @@ from torch import Tensor, nn
 
 from mdha._files import read_json
 from mdha._folders import replacing
-from mdha.errors import InputError, brief
+from mdha.errors import InputError
 
 from .config import StackConfig
 from .mixing import Observer
+from .tensor_files import read_tensors, some
 from .text import Text, read_tokenizer
 
 FORMAT_VERSION = 1
 _FILES = {"config.json", "model.safetensors", "tokenizer.json", "chat.json"}
-_WRAPPERS = ("module", "_orig_mod")  # DistributedDataParallel and torch.compile
 
 
 @dataclass(frozen=True)
@@ -98,10 +97,6 @@ class Architecture(nn.Module):
         return self.eval()
 
 
-def some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
 def is_checkpoint(folder: Path) -> bool:
     try:
         marked = "format_version" in read_json(folder / "config.json")
@@ -126,46 +121,3 @@ def read_checkpoint(folder: Path, kinds: Mapping[str, type[Architecture]]) -> Ar
     if (folder / "chat.json").exists():
         model._chat = read_json(folder / "chat.json")
     return model
-
-
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """The state dict in a safetensors or torch file. No code in the file is ever run."""
-    if not path.is_file():
-        raise InputError(f"{path} does not exist")
-    try:
-        if path.suffix == ".safetensors":
-            content: Any = safetensors.torch.load_file(path)
-        else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise InputError(
-            f"{path} is damaged, or holds Python objects that are unsafe to load; "
-            "save only tensors, with torch.save(model.state_dict(), path)"
-        ) from None
-    except Exception as error:  # each format fails in its own way on a damaged file
-        raise InputError(f"{path} is damaged or is no checkpoint; copy it again ({brief(error)})") from None
-    found = _state_dicts(content, "")
-    if not found:
-        raise InputError(f"{path} holds no state dict; save one with torch.save(model.state_dict(), path)")
-    most = max(map(len, found.values()))
-    keys = [key for key, tensors in found.items() if len(tensors) == most]
-    if len(keys) > 1:
-        raise InputError(f"{path} holds several state dicts ({some(keys)}); save the one you want alone")
-    return unwrapped(found[keys[0]])
-
-
-def _state_dicts(content: Any, key: str) -> dict[str, dict[str, Tensor]]:
-    """Each group of named tensors in a training checkpoint, by where it is nested."""
-    if not isinstance(content, Mapping) or key.count("/") > 4:
-        return {}
-    tensors = {k: v for k, v in content.items() if isinstance(k, str) and isinstance(v, Tensor)}
-    found = {key: tensors} if tensors else {}
-    for name, value in content.items():
-        found |= _state_dicts(value, f"{key}/{name}")
-    return found
-
-
-def unwrapped(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        ".".join(part for part in name.split(".") if part not in _WRAPPERS): value for name, value in tensors.items()
-    }

@@ -87,9 +87,12 @@ class StackConfig(AttentionConfig):
 class TokenConfig(StackConfig):
     vocab_size: Size = 256
     max_length: Size = 512
-    positions: Literal["learned", "sinusoidal", "rotary", "alibi", "none"] = "learned"
+    positions: Literal["learned", "sinusoidal", "rotary", "alibi", "relative", "none"] = "learned"
     rotary_base: PositiveFloat = 10000.0
     rotary_divisors: tuple[PositiveFloat, ...] | None = None
+    alibi_groups: Size = 1
+    relative_buckets: Annotated[Size, Field(ge=4)] = 32
+    relative_distance: Size = 128
     embedding_scale: PositiveFloat = 1.0
 
     @model_validator(mode="after")
@@ -98,6 +101,10 @@ class TokenConfig(StackConfig):
             raise ValueError(f"positions is 'rotary', which needs an even head size, not {self._head_size}")
         if self.rotary_divisors is not None and len(self.rotary_divisors) != self._head_size // 2:
             raise ValueError(f"rotary_divisors needs one value per frequency: {self._head_size // 2}")
+        if self.heads % self.alibi_groups:
+            raise ValueError(f"heads ({self.heads}) must be a multiple of alibi_groups ({self.alibi_groups})")
+        if self.relative_distance <= self.relative_buckets // 2:
+            raise ValueError(f"relative_distance must be above half of relative_buckets ({self.relative_buckets})")
         return self
 
 

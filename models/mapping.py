@@ -9,9 +9,10 @@ from torch import Tensor
 
 from mdha.errors import InputError
 
-from .checkpoint import Architecture, Origin, some, unwrapped
+from .checkpoint import Architecture, Origin
 from .config import DecoderConfig, StackConfig
 from .decoder import Decoder
+from .tensor_files import some, unwrapped
 
 Model = TypeVar("Model", bound=Architecture)
 TapOrder = Literal["oldest_first", "current_first"]

@@ -60,6 +60,8 @@ class Mixer:
             raise InputError(f"the state has {state.positions.shape[0]} rows, but the input has {batch}")
         self.rotary: tuple[Tensor, Tensor] | None = None
         self.slopes: Tensor | None = None
+        self.offset_bias: Tensor | None = None
+        """[2 * reach + 1, heads]: what a score gains at each offset of the key. The end rows hold beyond them."""
         self.memory: tuple[Tensor, Tensor | None] | None = None
         """For cross-attention: the encoder's output and which of its rows are real."""
         self.real: Tensor | None = None
@@ -159,13 +161,17 @@ class Mixer:
         return self._present[name]
 
     def _mask(self, causal: bool, dtype: torch.dtype) -> Tensor | None:
-        if self._plain and self.slopes is None:
+        if self._plain and self.slopes is None and self.offset_bias is None:
             return None
         keys, queries = self._keys[:, None, None, :], self.positions[:, None, :, None]
         allowed = (keys >= 0) & ((keys <= queries) if causal else (queries >= 0))
         if self.real is not None:
             # Padding may look anywhere: its result is dropped, and a row with no key would be NaN.
             allowed = allowed | ~self.real[:, None, :, None]
+        if self.offset_bias is not None:
+            reach = self.offset_bias.shape[0] // 2
+            rows = (self._keys[:, None, :] - self.positions[:, :, None]).clamp(-reach, reach) + reach
+            return torch.where(allowed, F.embedding(rows, self.offset_bias).permute(0, 3, 1, 2).to(dtype), _MASKED)
         if self.slopes is None:
             return allowed
         distance = (keys - queries).abs().to(dtype)

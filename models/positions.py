@@ -38,3 +38,17 @@ def alibi_slopes(heads: int) -> Tensor:
     whole = 2 ** int(math.log2(heads))
     exponents = [(i + 1) / whole for i in range(whole)] + [(i + 0.5) / whole for i in range(heads - whole)]
     return torch.tensor([2.0 ** (-8 * exponent) for exponent in exponents], device="cpu")
+
+
+def relative_buckets(buckets: int, distance: int, causal: bool) -> Tensor:
+    """T5's bucket for each offset of a key from its query, from `-distance` to `distance`.
+
+    Near keys have a bucket each, and far ones share buckets that widen geometrically. Unless attention is
+    causal, the upper half of the buckets is for later keys.
+    """
+    offsets = torch.arange(-distance, distance + 1, device="cpu")
+    count, gaps = (buckets, (-offsets).clamp(min=0)) if causal else (buckets // 2, offsets.abs())
+    exact = count // 2
+    widening = (gaps.clamp(min=exact) / exact).log() / math.log(distance / exact) * (count - exact)
+    found = torch.where(gaps < exact, gaps, (exact + widening.long()).clamp(max=count - 1))
+    return found if causal else found + count * (offsets > 0)

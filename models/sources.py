@@ -12,13 +12,16 @@ from torch import Tensor, nn
 
 from mdha.errors import InputError, MdhaError, brief
 
-from .checkpoint import Architecture, read_checkpoint, read_tensors
+from .checkpoint import Architecture, read_checkpoint
 from .config import PRESETS, DecoderConfig
 from .decoder import Decoder
 from .encoder import Encoder
 from .encoder_decoder import EncoderDecoder
-from .huggingface import is_pretrained, load_imported
+from .huggingface import load_imported
+from .huggingface.repository import Repository, in_hub_format
+from .huggingface.tranception import from_tranception
 from .labml import from_labml
+from .tensor_files import read_tensors
 from .vision import VisionTransformer
 
 _KINDS: dict[str, type[Architecture]] = {
@@ -37,8 +40,9 @@ def load_model(source: str | os.PathLike[str], *, heads: int | None = None) -> A
 def _load(source: str | os.PathLike[str], heads: int | None) -> Architecture:
     if source == "demo":
         return read_checkpoint(Path(__file__).parent / "demo", _KINDS)
-    if is_pretrained(source):
-        return load_imported(source)
+    if in_hub_format(source):
+        repository = Repository.of(source, False)
+        return from_tranception(repository) if repository.is_tranception() else load_imported(source)
     if isinstance(source, str) and source.startswith("random:"):
         return random_decoder(preset(source.removeprefix("random:")))
     path = Path(source)

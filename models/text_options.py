@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from tokenizers import Tokenizer
 from mdha._files import read_text
 from mdha.errors import InputError, brief
 
-from .huggingface.repository import Repository
+from .huggingface.repository import Repository, in_hub_format
 from .huggingface.tokenizer import read_text_settings, text_settings
 from .text import Text, plain, read_tokenizer
 
@@ -50,7 +51,10 @@ def with_options(
             raise InputError("a chat template needs a tokenizer, and this model has none; give one with --tokenizer")
         if text.eos_ids and (end := text.tokenizer.id_to_token(text.eos_ids[0])):
             text = replace(text, special_tokens={"eos_token": end} | text.special_tokens)
-        text = replace(text, template=_template(chat_template))
+        template = _template(chat_template)
+        unnamed = sorted({*re.findall(r"\b(?:bos|eos|pad|unk)_token\b", template)} - text.special_tokens.keys())
+        notes = (f"the tokenizer names no {name}, so it is empty in the chat template" for name in unnamed)
+        text = replace(text, template=template, notes=(*text.notes, *notes))
     return text
 
 
@@ -68,9 +72,12 @@ def _given(tokenizer: Any, trust_remote_code: bool) -> Text:
         )
     path = Path(tokenizer)
     if not str(tokenizer).startswith("hf:"):
+        if path.suffix in (".model", ".txt") and not path.is_dir():
+            raise InputError(f"{path} is only a tokenizer's vocabulary; give its folder, or a tokenizer.json")
         if not path.is_dir():
             return Text(read_tokenizer(path))
-        if (path / "tokenizer.json").exists() and not (path / "tokenizer_config.json").exists():
+        named = any((path / name).exists() for name in ("tokenizer_config.json", "special_tokens_map.json"))
+        if (path / "tokenizer.json").exists() and not named and not in_hub_format(path):
             return Text(read_tokenizer(path / "tokenizer.json"))
     text = read_text_settings(Repository.of(tokenizer, trust_remote_code))
     if text.tokenizer is None:

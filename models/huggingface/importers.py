@@ -34,10 +34,10 @@ _PROBE_LENGTH = 48
 _PROBE_TOLERANCE = 1e-3  # Of the largest logit. Rounding stays below a tenth of this.
 
 
-def load_imported(source: str | os.PathLike[str], trust_remote_code: bool = False) -> Architecture:
+def load_imported(source: str | os.PathLike[str]) -> Architecture:
     # The config comes first, so that an unsupported model is refused before its weights arrive.
-    _importer(read_config(Repository.of(source, trust_remote_code)))
-    return imported(open_pretrained(source, trust_remote_code=trust_remote_code))
+    _importer(read_config(Repository.of(source, False)))
+    return imported(open_pretrained(source))
 
 
 def imported(pretrained: Pretrained) -> Architecture:
@@ -135,7 +135,7 @@ def gpt2_tensors(tensors: Tensors) -> Tensors:
     }
     names = {"wte": "embedding", "wpe": "positions", "ln_f": "norm", "lm_head": "head"}
     tensors = {name.removeprefix("transformer."): value for name, value in tensors.items()}
-    return renamed(tensors, names | _per_layer("h", layer), ["h"], ["h.*.attn.bias", "h.*.attn.masked_bias", "alibi"])
+    return renamed(tensors, names | _per_layer("h", layer), ["h"], ["h.*.attn.bias", "h.*.attn.masked_bias"])
 
 
 def _gpt2(pretrained: Pretrained) -> Imported:

@@ -9,7 +9,7 @@ import torch
 
 from mdha.errors import InputError
 
-from ..checkpoint import some
+from ..tensor_files import some
 from ..text import Text
 from .repository import TRUST, Repository
 from .tokenizer import read_text_settings

@@ -14,22 +14,19 @@ TRUST = "if you trust its code, pass --trust-remote-code"
 _SETTINGS = ("*config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "*.index.json")
 
 
-def is_pretrained(source: object) -> bool:
-    """Whether a SOURCE is `hf:NAME` or a folder that transformers reads."""
+def is_pretrained(source: Any) -> bool:
+    """Whether a SOURCE is one for `open_pretrained`."""
+    return in_hub_format(source) and not Repository.of(source, False).is_tranception()
+
+
+def in_hub_format(source: object) -> bool:
+    """Whether a SOURCE is `hf:NAME` or a folder as transformers saves them."""
     if isinstance(source, str) and source.startswith("hf:"):
         return True
     if not isinstance(source, str | os.PathLike) or source == "demo":
         return False
     config = Path(source) / "config.json"
-    if not os.path.isfile(config):
-        return False
-    fields = read_json(config)
-    return "model_type" in fields and not is_tranception(fields)
-
-
-def is_tranception(fields: dict[str, Any]) -> bool:
-    """Its config calls it GPT-2, as which transformers would load it without its convolutions."""
-    return "TranceptionLMHeadModel" in str(fields.get("architectures")) and "auto_map" not in fields
+    return os.path.isfile(config) and "model_type" in read_json(config)
 
 
 @dataclass(frozen=True)
@@ -64,15 +61,25 @@ class Repository:
                 self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
             )
 
-    def has(self, *names: str) -> bool:
-        """Whether any of these files is there."""
+    def file(self, name: str) -> Path | None:
         from transformers.utils import cached_file
 
-        with self.reading("files"):
-            return any(
-                cached_file(self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
-                for name in names
-            )
+        with self.reading(name):
+            found = cached_file(self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+        return Path(found) if found else None
+
+    def has(self, *names: str) -> bool:
+        """Whether any of these files is there."""
+        return any(map(self.file, names))
+
+    def config_fields(self) -> dict[str, Any]:
+        if (file := self.file("config.json")) is None:
+            raise InputError(f"{self} has no config.json; check the name, your access and the network")
+        return read_json(file)
+
+    def is_tranception(self) -> bool:
+        """Its config may call it GPT-2, which has no convolutions."""
+        return "TranceptionLMHeadModel" in str(self.config_fields().get("architectures"))
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
