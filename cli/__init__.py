@@ -4,8 +4,10 @@ import importlib
 import io
 import os
 import sys
+import traceback
+from contextlib import suppress
 
-from mdha.errors import MdhaError, ParityError
+from mdha.errors import MdhaError, ParityError, brief
 
 _COMMANDS = ("export", "build", "train", "verify", "generate", "run", "bench", "serve", "inspect")
 
@@ -15,18 +17,43 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    for command in _COMMANDS:  # Importing a module registers its commands.
-        importlib.import_module(f"{__name__}.{command}")
-    from .options import app
+    sys.exit(_run())
 
+
+def _run() -> int:
+    """The exit code. Python and click both end most failures with 1, which is kept for a failed parity check."""
     try:
-        app(prog_name="mdha")
-    except MdhaError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, ParityError) else 2)
+        for command in _COMMANDS:  # Importing a module registers its commands.
+            importlib.import_module(f"{__name__}.{command}")
+        from .options import app
+
+        try:
+            app(prog_name="mdha")
+        except SystemExit as ended:
+            sys.stdout.flush()
+            if isinstance(ended.__context__, BrokenPipeError):
+                raise ended.__context__ from None
+            return ended.code if isinstance(ended.code, int) and ended.code != 1 else 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        with suppress(OSError, ValueError):  # Python flushes once more at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except ParityError as error:
+        _complain(str(error))
+        return 1
+    except (MdhaError, OSError) as error:
+        _complain(str(error))
     except ModuleNotFoundError as error:
-        print(f"error: this command needs {error.name}; install mdha with its dependencies", file=sys.stderr)
-        sys.exit(2)
-    except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        _complain(f"this command needs {error.name}; install mdha with its dependencies")
+    except MemoryError:
+        _complain("out of memory; use a smaller model, batch or length, or a machine with more")
+    except BaseException as error:  # A Rust library's panic is no Exception.
+        _complain(f"unexpected {type(error).__name__}: {brief(error)}", traceback.format_exc())
+    return 2
+
+
+def _complain(message: str, details: str = "") -> None:
+    with suppress(OSError):
+        print(f"{details}error: {message}", file=sys.stderr)

@@ -1,14 +1,28 @@
 """The command group, and the arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperGroup
 
 from mdha import __version__
 from mdha.errors import InputError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SystemExit as ended:  # A user's module or a library: its code says nothing of the command's success.
+            raise InputError(
+                f"the command did not finish, as code that it ran called sys.exit({ended.code!r})"
+            ) from None
+
+
+app = typer.Typer(
+    cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder written by `mdha export`.")]
 BackendName = Literal["auto", "cpu", "cuda", "tensorrt"]

@@ -7,7 +7,8 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mdha.errors import InputError, ParityError
+from mdha._folders import check_overwritable, write_file
+from mdha.errors import ParityError
 
 from .terminal import print_table
 
@@ -18,14 +19,14 @@ if TYPE_CHECKING:
 @contextmanager
 def showing_parity(as_json: bool, page: Path | None) -> Iterator[Callable[["Report"], None]]:
     """Prints the report that the block hands over or fails with, once the block's progress bar is gone."""
-    if page is not None and (page.is_dir() or not page.parent.is_dir()):
-        raise InputError(f"cannot write the report to {page}; name a file in an existing folder")
+    if page is not None:
+        check_overwritable(page, lambda file: b"<title>mdha parity" in _head(file), "a report")
     reports: list[Report] = []
     try:
         with redirect_stdout(sys.stderr):  # Whatever the user's model prints is no result.
             yield reports.append
     except ParityError as error:
-        reports.append(error.report)
+        reports += [error.report] if error.report else []
         raise
     finally:
         for report in reports:
@@ -36,7 +37,12 @@ def showing_parity(as_json: bool, page: Path | None) -> Iterator[Callable[["Repo
             if page is not None:
                 from mdha.export.verification.html_report import render_page
 
-                page.write_text(render_page(report), "utf-8")
+                write_file(page, render_page(report).encode())
+
+
+def _head(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(512)
 
 
 def _print(report: "Report") -> None:

@@ -1,11 +1,14 @@
 """`mdha run`: a stateless model on a file."""
 
+import io
 import json
+import zipfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from mdha._folders import check_overwritable, write_file
 from mdha.errors import InputError
 
 from .options import (
@@ -36,14 +39,19 @@ def run(
     from mdha.runtime.engine.sampler import likeliest, log_sum_exp
     from mdha.runtime.inputs.arrays import read_inputs
 
-    if output is not None and output.resolve() == file.resolve():
-        raise InputError("--output would overwrite the input; choose another file")
+    kept = [x for x in (file, *bundle.glob("*")) if x.exists()]
+    if output is not None and output.exists() and any(map(output.samefile, kept)):
+        raise InputError("--output would overwrite the input or a file of the bundle; choose another file")
     with load(bundle, backend, threads=threads, device=device) as model:
-        results, manifest = model.run(**read_inputs(file, model.engine.manifest)), model.engine.manifest
+        manifest = model.engine.manifest
+        if output is not None:
+            names = {f"{spec.name}.npy" for spec in manifest.graphs["model"].outputs}
+            check_overwritable(output, lambda old: _members(old) == names, "a result")
+        results = model.run(**read_inputs(file, manifest))
         say_backend(model, backend)
     if output is not None:
-        with output.open("wb") as stream:
-            np.savez(stream, allow_pickle=False, **results)
+        np.savez(stream := io.BytesIO(), allow_pickle=False, **results)
+        write_file(output, stream.getvalue())
     if as_json:
         print(json.dumps({name: array.tolist() for name, array in results.items()}))
     elif manifest.head and manifest.classifies:
@@ -56,3 +64,11 @@ def run(
             print(f"{name} {array.dtype} {list(array.shape)}")
             if output is None:
                 print(np.array2string(array, precision=4, threshold=200))
+
+
+def _members(archive: Path) -> set[str] | None:
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            return set(opened.namelist())
+    except zipfile.BadZipFile:
+        return None

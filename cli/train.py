@@ -1,9 +1,12 @@
 """`mdha train`: a text file to a checkpoint."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from mdha.errors import InputError
 
 from .options import Heads, app
 from .terminal import progress_bar
@@ -47,6 +50,12 @@ def train(
             taps_only=taps_only,
             seed=seed,
             progress=progress,
+        )
+    diverged = losses.after > 2 * max(losses.before, math.log(model.config.vocab_size))  # Guessing gives the latter.
+    if diverged and checkpoint.is_checkpoint(output):
+        raise InputError(
+            f"the held-out loss rose from {losses.before:.3g} to {losses.after:.3g}, so {output} is left alone; "
+            "lower --learning-rate, or choose another path"
         )
     model.save(output)
     print(f"Held-out loss {losses.after:.3f} nats per token, from {losses.before:.3f}. Wrote {output}")

@@ -1,4 +1,4 @@
-"""Writing a folder whole or not at all."""
+"""Writing a folder or a file whole or not at all."""
 
 import ctypes
 import glob
@@ -48,6 +48,32 @@ def replacing(target: Path, is_ours: Callable[[Path], bool], what: str) -> Itera
         raise InputError(f"cannot write {target}: {error.strerror or error}") from None
     finally:
         shutil.rmtree(work, ignore_errors=True)
+
+
+def check_overwritable(target: Path, is_ours: Callable[[Path], bool], what: str) -> None:
+    if target.is_dir() or not target.parent.is_dir():
+        raise InputError(f"cannot write {what} to {target}; name a file in an existing folder")
+    if target.is_file() and target.stat().st_size and not is_ours(target):
+        raise InputError(f"{target} exists and is not {what} of mdha's, so it is left alone; choose another path")
+
+
+def write_file(target: Path, data: bytes) -> None:
+    """If this fails, an earlier `target` is still whole."""
+    try:
+        if target.exists() and not target.is_file():  # a pipe or a device
+            target.write_bytes(data)
+            return
+        place = target.resolve()
+        partial = place.with_name(f".partial-{uuid.uuid4().hex}")
+        try:
+            partial.write_bytes(data)
+            if place.exists():
+                shutil.copymode(place, partial)
+            partial.replace(place)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror}") from None
 
 
 def _sweep(target: Path) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from mdha._files import read_json
 from mdha._folders import replacing
-from mdha.errors import InputError
+from mdha.errors import InputError, brief
 
 from .config import StackConfig
 from .mixing import Observer
@@ -57,7 +57,10 @@ class Architecture(nn.Module):
             config = json.dumps(header | self.config.model_dump(), indent=2)
             (new / "config.json").write_text(config + "\n", "utf-8")
             tensors = {name: value.contiguous() for name, value in self.state_dict().items()}
-            safetensors.torch.save_file(tensors, new / "model.safetensors")
+            try:
+                safetensors.torch.save_file(tensors, new / "model.safetensors")
+            except safetensors.SafetensorError as error:  # It wraps the system's errors.
+                raise OSError(brief(error)) from None
             shutil.copymode(new / "config.json", new / "model.safetensors")  # safetensors writes 0600
             self._write_text_files(new)
 

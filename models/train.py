@@ -96,7 +96,10 @@ def train(
         optimizer.step()
         schedule.step()
         progress(f"Training, loss {loss.item():.3f}", step, steps)
-    return Losses(before, _held_out_loss(model, tokens[split:], length))
+    after = _held_out_loss(model, tokens[split:], length)
+    if not math.isfinite(after) or not all(parameter.isfinite().all() for parameter in trained):
+        raise InputError("the last step left a loss or weights that are not finite; lower --learning-rate")
+    return Losses(before, after)
 
 
 def _tokens(model: Decoder, text: str) -> Tensor:

@@ -16,6 +16,8 @@ from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.parity.cases import Case
 from mdha.runtime.state.pool import Pool
 
+_BROKEN = 1e9  # The loss of a result that is not finite: past any budget, yet still a number to rank by.
+
 Key = tuple[str, str]
 """A graph's name, and a tensor's name in it."""
 
@@ -156,11 +158,13 @@ class Trial:
         for case, expected in zip(self._data[:cases], self._expected, strict=False):
             for theirs, ours in zip(expected, self._outputs(case), strict=True):
                 if self._distributions:
-                    losses.append((theirs.exp() * (theirs - ours)).sum(-1).flatten())
+                    terms = theirs.exp() * (theirs - ours)
+                    losses.append(terms.where(theirs.isfinite(), 0).sum(-1).flatten())
                 else:
                     finite = theirs.isfinite()
-                    losses.append(((theirs - ours)[finite].square().sum() / theirs[finite].square().sum())[None])
-        return float(torch.cat(losses).nan_to_num().mean()) if losses else 0.0
+                    error, size = (x[finite].double().square().sum() for x in (theirs.double() - ours.double(), theirs))
+                    losses.append((error / size.clamp(min=1e-30))[None])
+        return float(torch.cat(losses).nan_to_num(_BROKEN, _BROKEN, _BROKEN).mean()) if losses else 0.0
 
     def close(self) -> None:
         self._backend.close()

@@ -26,11 +26,13 @@ from mdha.runtime.bundle.engine_records import (
     BuildOptions,
     EngineRecord,
     Flavour,
+    damage,
     import_tensorrt,
+    lowering_hash,
     read_records,
     this_platform,
 )
-from mdha.runtime.bundle.files import Bundle, digest, file_hash, open_bundle
+from mdha.runtime.bundle.files import ENGINE_FILE, Bundle, digest, open_bundle
 
 _WORKER = [sys.executable, "-P", "-m", "mdha.export.tensorrt.builder_process"]
 
@@ -122,6 +124,7 @@ def _planned(bundle: Bundle, options: BuildOptions, device: int) -> EngineRecord
     fields: dict[str, Any] = {
         "name": "-".join([flavour, *(targets or ["default"]), *["plugin"] * options.plugin]),
         "graph_hash": bundle.graph_hash,
+        "lowering": lowering_hash(bundle, options.plugin),
         "flavour": flavour,
         "version": trt.__version__,
         "platform": this_platform(),
@@ -134,9 +137,8 @@ def _planned(bundle: Bundle, options: BuildOptions, device: int) -> EngineRecord
 
 def _up_to_date(bundle: Bundle, wanted: EngineRecord) -> EngineRecord | None:
     for record in read_records(bundle, strict=False):
-        paths = {graph: bundle.path / "engines" / file for graph, file in record.plans.items()}
         same = record.model_dump(include={"key", "version", "targets"}).items() <= wanted.model_dump().items()
-        if same and all(path.is_file() and file_hash(path) == record.sha256[graph] for graph, path in paths.items()):
+        if same and not damage(record, bundle):
             return record
     return None
 
@@ -181,8 +183,8 @@ def _publish(bundle: Bundle, record: EngineRecord, work: Path) -> None:
     (work / "record").replace(folder / f"{record.name}.json")
     used = {file for known in read_records(bundle, strict=False) for file in known.plans.values()}
     for stale in folder.glob(f"{record.name}.*.engine"):
-        if stale.name not in used:
+        if stale.name not in used and ENGINE_FILE.fullmatch(stale.name):
             stale.unlink()
     for left in folder.glob(".partial-*"):
-        if left != work:
+        if left != work and ENGINE_FILE.fullmatch(left.name):
             shutil.rmtree(left, ignore_errors=True)

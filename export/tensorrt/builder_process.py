@@ -1,4 +1,4 @@
-"""The child process of `engine.build`: parses, configures and builds through Polygraphy."""
+"""The child process of `build`: parses, configures and builds through Polygraphy."""
 
 import importlib
 import json
@@ -13,9 +13,9 @@ from typing import Any
 from mdha.errors import BackendError, MdhaError
 from mdha.plugins import causal_conv
 from mdha.plugins.kernel import check_compiler
-from mdha.runtime.backends.gpu import list_gpus, select_gpu
+from mdha.runtime.backends.gpu import describe_gpu, list_gpus, select_gpu
 from mdha.runtime.bundle.engine_records import EngineRecord, import_tensorrt, profiles
-from mdha.runtime.bundle.files import Bundle, check_files, file_hash
+from mdha.runtime.bundle.files import Bundle, check_files, digest, file_hash
 from mdha.runtime.bundle.manifest import Manifest
 from mdha.runtime.parity.self_check import cache_folder
 
@@ -61,7 +61,9 @@ def _monitor(trt: Any, send: Send) -> Any:
     return Monitor()
 
 
-def make_config(trt: Any, parsed: Parsed, bundle: Bundle, graph: str, record: EngineRecord, monitor: Any) -> Any:
+def make_config(
+    trt: Any, parsed: Parsed, bundle: Bundle, graph: str, record: EngineRecord, monitor: Any, timings: str | None = None
+) -> Any:
     from polygraphy.backend.trt import CreateConfig, Profile
 
     options, made = record.options, []
@@ -69,7 +71,7 @@ def make_config(trt: Any, parsed: Parsed, bundle: Bundle, graph: str, record: En
         made.append(profile := Profile())
         for name, sizes in shapes.items():
             profile.add(name, *sizes)
-    settings: dict[str, Any] = {"profiles": made, "progress_monitor": monitor}
+    settings: dict[str, Any] = {"profiles": made, "progress_monitor": monitor, "load_timing_cache": timings}
     if options.workspace_bytes is not None:
         settings["memory_pool_limits"] = {trt.MemoryPoolType.WORKSPACE: options.workspace_bytes}
     if record.flavour == "rtx":
@@ -87,26 +89,25 @@ def make_config(trt: Any, parsed: Parsed, bundle: Bundle, graph: str, record: En
     return config
 
 
-def _build_plan(trt: Any, parsed: Parsed, config: Any, record: EngineRecord) -> Any:
+def _timing_cache(record: EngineRecord, device: int) -> str | None:
+    """It only saves time, so a build goes without one that it could not write."""
+    gpu = record.targets if record.flavour == "rtx" else describe_gpu(device)
+    path = cache_folder() / "timing" / f"{record.name}-{record.version}-{digest(gpu)[:8]}.cache"
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    return str(path) if os.access(path if path.exists() else path.parent, os.W_OK) else None
+
+
+def _build_plan(parsed: Parsed, config: Any, timings: str | None) -> Any:
     """Returns None if the build fails."""
     from polygraphy.backend.trt import engine_bytes_from_network
     from polygraphy.exception import PolygraphyException
 
-    path = cache_folder() / "timing" / f"{record.name}-{record.version}.cache"
-    timings = config.create_timing_cache(path.read_bytes() if os.access(path, os.R_OK) else b"")
-    if timings is None or not config.set_timing_cache(timings, False):  # damaged, or another GPU's
-        timings = config.create_timing_cache(b"")
-        config.set_timing_cache(timings, False)
     try:
-        plan = engine_bytes_from_network((parsed.builder, parsed.network, parsed.parser), config)
+        network = parsed.builder, parsed.network, parsed.parser
+        return engine_bytes_from_network(network, config, save_timing_cache=timings)
     except PolygraphyException:
         return None
-    with suppress(OSError):  # The cache only saves time.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_bytes(config.get_timing_cache().serialize())
-        partial.replace(path)
-    return plan
 
 
 def build_plans(bundle: Bundle, record: EngineRecord, work: Path, device: int, send: Send) -> None:
@@ -118,11 +119,16 @@ def build_plans(bundle: Bundle, record: EngineRecord, work: Path, device: int, s
         check_compiler(list_gpus()[0])
         arch = "80" if options.hardware_compatibility == "ampere_plus" else record.targets[0][2:]
         causal_conv.register(trt, importlib.import_module("tensorrt.plugin"), f"compute_{arch}")
+    timings = _timing_cache(record, device)
     for graph in bundle.manifest.graphs:
         for fused in (True, False):
             logger.errors.clear()
             parsed = parse_graph(trt, logger, bundle, graph, options.plugin, fused)
-            plan = _build_plan(trt, parsed, make_config(trt, parsed, bundle, graph, record, monitor), record)
+            try:
+                config = make_config(trt, parsed, bundle, graph, record, monitor, timings)
+            except TypeError:  # Polygraphy passes on the None that TensorRT makes of a damaged cache.
+                config = make_config(trt, parsed, bundle, graph, record, monitor)
+            plan = _build_plan(parsed, config, timings)
             if plan is not None or "fused attentions" not in parsed.rewrites:
                 break
         if plan is None:
@@ -149,9 +155,9 @@ def main(work: Path) -> None:
             print(json.dumps(message), file=channel, flush=True)
 
     job = json.loads((work / "job.json").read_text("utf-8"))
-    bundle = check_files(Path(job["bundle"]), Manifest.model_validate(job["manifest"]))
     record = EngineRecord.model_validate(job["record"])
     try:
+        bundle = check_files(Path(job["bundle"]), Manifest.model_validate(job["manifest"]))
         build_plans(bundle, record, work, job["device"], send)
         send({"record": record.model_dump()})
     except MdhaError as error:

@@ -10,6 +10,7 @@ from mdha._progress import Progress, silent
 from mdha.errors import InputError
 from mdha.runtime.backends import open_backend
 from mdha.runtime.backends.base import Backend
+from mdha.runtime.bundle.engine_records import check_engines
 from mdha.runtime.bundle.files import Bundle, open_bundle
 from mdha.runtime.parity.cases import Case, Results, load_cases
 from mdha.runtime.parity.check import check, new_report
@@ -77,6 +78,7 @@ def verify(
     SOURCE, the references are computed anew, on the file `inputs` if one is given.
     """
     opened = open_bundle(bundle)
+    check_engines(opened)
     report = new_report(opened.manifest, dict(tolerances or {}))
     if source is not None:
         cases = _fresh_cases(opened, source, inputs, example_inputs, reference, progress)

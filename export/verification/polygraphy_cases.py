@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mdha._folders import check_overwritable, write_file
 from mdha.errors import InputError
 from mdha.runtime.backends.base import Arrays, Bindings, Bound
 from mdha.runtime.backends.onnx import CanonicalBackend
@@ -45,11 +46,22 @@ def _copy(bound: Bound) -> np.ndarray:
     return np.frombuffer(ctypes.string_at(bound.address, size), bound.dtype).reshape(bound.shape)
 
 
+def _holds_our_cases(folder: Path) -> bool:
+    """Polygraphy's results begin with their runner's name."""
+    if not (folder / "outputs.json").is_file():
+        return False
+    with (folder / "outputs.json").open("rb") as stream:
+        return stream.read(256).translate(None, b" \r\n").startswith(b'{"lst":[["mdha",')
+
+
 def write_polygraphy_cases(path: str | os.PathLike[str], folder: Path) -> str:
     """Returns the command that repeats them."""
     from polygraphy.comparator import IterationResult, RunResults
     from polygraphy.json import to_json
 
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("inputs.json", "outputs.json"):
+        check_overwritable(folder / name, lambda _: _holds_our_cases(folder), "a recorded case")
     bundle = open_bundle(path)
     report = new_report(bundle.manifest)
     with closing(_Recording(bundle)) as backend:
@@ -59,9 +71,8 @@ def write_polygraphy_cases(path: str | os.PathLike[str], folder: Path) -> str:
     report.require()
     results = RunResults()
     results.append(("mdha", [IterationResult(outputs, runner_name="mdha") for _, outputs in backend.calls]))
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "inputs.json").write_text(to_json([inputs for inputs, _ in backend.calls]), "utf-8")
-    (folder / "outputs.json").write_text(to_json(results), "utf-8")
+    write_file(folder / "outputs.json", to_json(results).encode())
+    write_file(folder / "inputs.json", to_json([inputs for inputs, _ in backend.calls]).encode())
 
     # Polygraphy's onnxruntime fuses Q/DQ weights with activation quantisation, as the cpu back end does.
     share = report.tolerances["activations"]

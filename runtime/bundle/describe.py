@@ -5,8 +5,8 @@ from collections import Counter
 from typing import Any
 
 from ..parity.self_check import verdicts
-from .engine_records import read_records
-from .files import open_bundle
+from .engine_records import EngineRecord, damage, read_records, staleness
+from .files import Bundle, open_bundle
 
 
 def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -28,6 +28,7 @@ def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:
     return {
         "kind": manifest.kind,
         "source": manifest.source,
+        "reference": str(manifest.reference),
         "precision": manifest.precision,
         "format_version": manifest.format_version,
         "bytes": sum((bundle.path / name).stat().st_size for name in manifest.files),
@@ -41,14 +42,7 @@ def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:
             for (name, dtype, shape, update), count in state.items()
         ],
         "notes": manifest.notes,
-        "engines": [
-            record.model_dump(include={"name", "flavour", "version", "targets", "rewrites", "notes"})
-            | {
-                "up_to_date": record.graph_hash == bundle.graph_hash,
-                "status": _status(record.sha256, checked),
-            }
-            for record in read_records(bundle)
-        ],
+        "engines": [_engine(record, bundle, checked) for record in read_records(bundle)],
         "verified": [
             {
                 "backend": name,
@@ -59,6 +53,14 @@ def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:
         ]
         + [{"backend": x["backend"], "where": f"run here on {x['gpu']}", "verdict": x["verdict"]} for x in checked],
         "tools": manifest.tools,
+    }
+
+
+def _engine(record: EngineRecord, bundle: Bundle, checked: list[dict[str, Any]]) -> dict[str, Any]:
+    problem = damage(record, bundle) or staleness(record, bundle)
+    return record.model_dump(include={"name", "flavour", "version", "targets", "rewrites", "notes"}) | {
+        "up_to_date": not problem,
+        "status": f"unusable: it {problem}; run `mdha build` again" if problem else _status(record.sha256, checked),
     }
 
 

@@ -1,16 +1,21 @@
 """The TensorRT engines in a bundle: their records, their profiles, and whether one fits this machine."""
 
+import hashlib
 import importlib
 import os
 import platform
 import sys
+from importlib import resources
 from typing import Any, Literal
 
+import onnx_ir as ir
 from pydantic import ValidationError
 
 from mdha.errors import BundleError, UnavailableError, brief
 
-from .files import Bundle
+from ..graph.tensorrt import lower_for_tensorrt
+from .checked import CheckedTensor
+from .files import ENGINE_FILE, Bundle, digest, file_hash
 from .manifest import Manifest, Record
 
 Flavour = Literal["tensorrt", "rtx"]
@@ -37,6 +42,8 @@ class EngineRecord(Record):
     key: str
     """Of everything that the plans depend on."""
     graph_hash: str
+    lowering: str | None = None
+    """See `lowering_hash`. Engines of format 1's time have none, and only the self-check judges them."""
     flavour: Flavour
     version: str
     platform: str
@@ -70,14 +77,58 @@ def read_records(bundle: Bundle, strict: bool = True) -> list[EngineRecord]:
         try:
             records.append(EngineRecord.model_validate_json(file.read_bytes()))
         except ValidationError:
-            if strict:
+            if strict and ENGINE_FILE.fullmatch(file.name):
                 raise BundleError(f"{file} is damaged; delete it, and run `mdha build` again") from None
     return records
 
 
-def version_mismatch(record: EngineRecord, bundle: Bundle, version: str) -> str | None:
+def lowering_hash(bundle: Bundle, plugin: bool) -> str:
+    """Of the graphs and profiles that TensorRT would be given today. `graph_hash` stands for the stored weights."""
+    parts: list[Any] = []
+    for graph in bundle.manifest.graphs:
+        model = bundle.read_graph(graph)
+        lower_for_tensorrt(model, plugin, True)
+        for value in (value for inner in model.graphs() for value in inner.initializers.values()):
+            if isinstance(tensor := value.const_value, CheckedTensor):
+                value.const_value = ir.ExternalTensor(
+                    tensor.file.path.name, tensor.start, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=""
+                )
+        lowered = ir.to_proto(model).SerializeToString(deterministic=True)
+        parts += [hashlib.sha256(lowered).hexdigest(), profiles(bundle.manifest, graph)]
+    if plugin:
+        parts.append(resources.files("mdha.plugins").joinpath("causal_conv.cu").read_text("utf-8"))
+    return digest(parts)
+
+
+def staleness(record: EngineRecord, bundle: Bundle) -> str | None:
     if record.graph_hash != bundle.graph_hash:
         return "was built from another graph or other weights"
+    if record.lowering is not None and record.lowering != lowering_hash(bundle, record.options.plugin):
+        return "was built by an mdha that lowers the graph otherwise"
+    return None
+
+
+def damage(record: EngineRecord, bundle: Bundle) -> str | None:
+    for graph in bundle.manifest.graphs:
+        plan = bundle.path / "engines" / os.path.basename(record.plans.get(graph, graph))
+        if not plan.is_file():
+            return f"is missing its file {plan.name}"
+        if file_hash(plan) != record.sha256.get(graph):
+            return f"has a truncated or altered file, {plan.name}"
+    return None
+
+
+def check_engines(bundle: Bundle) -> None:
+    for record in read_records(bundle):
+        if problem := damage(record, bundle) or staleness(record, bundle):
+            raise BundleError(
+                f"the engine {record.name} {problem}; run `mdha build` again, or delete engines/{record.name}.json"
+            )
+
+
+def version_mismatch(record: EngineRecord, bundle: Bundle, version: str) -> str | None:
+    if stale := staleness(record, bundle):
+        return stale
     built, here = ([int(part) for part in text.split(".") if part.isdecimal()] for text in (record.version, version))
     newer = record.options.version_compatible and built[:1] == here[:1] and here >= built
     if record.version != version and not newer:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,10 @@ from .manifest import FORMAT_VERSION, Manifest
 from .migrations import migrate_graph, migrate_manifest
 
 MANIFEST = "manifest.json"
+ENGINE_FILE = re.compile(
+    r"(rtx|tensorrt)(-(default|sm\d+|plugin))+(\.json|\.\w+\.[0-9a-f]{8}\.engine)|\.lock|\.partial-\w{8}|\.DS_Store"
+)
+"""What a build leaves in `engines/`. All else there is the user's."""
 _REMEDY = "copy the bundle again, or export it again"
 
 
@@ -138,5 +143,7 @@ def is_bundle(folder: Path) -> bool:
         return False
     if not {"format_version", "graphs", "checksum"} <= fields.keys():
         return False
-    ours = {MANIFEST, "engines", ".DS_Store", *fields.get("files", ())}
-    return all(entry.name in ours for entry in folder.iterdir())
+    ours, engines = {MANIFEST, ".DS_Store", *fields.get("files", ())}, folder / "engines"
+    if engines.is_dir() and not all(ENGINE_FILE.fullmatch(entry.name) for entry in engines.iterdir()):
+        return False
+    return all(entry == engines if entry.is_dir() else entry.name in ours for entry in folder.iterdir())

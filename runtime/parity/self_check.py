@@ -4,15 +4,17 @@ import json
 import logging
 import os
 import sys
-import uuid
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from mdha import __version__
+from mdha._folders import write_file
+from mdha.errors import InputError
 
 from ..backends.base import Backend
-from ..bundle.files import Bundle, digest
+from ..bundle.files import Bundle, digest, file_hash
 from .cases import load_cases
 from .check import check, new_report
 from .report import Report
@@ -28,8 +30,16 @@ def cache_folder() -> Path:
     return Path(base or os.path.expanduser("~/.cache")) / "mdha"
 
 
+@cache
+def _code() -> list[str]:
+    """Of the code that lowers a graph, sets its profiles and runs it. An engine's own hash is in `identity`."""
+    runtime = Path(__file__).parents[1]
+    folders = ("backends", "bundle", "graph", "state")
+    return [file_hash(file) for folder in folders for file in sorted((runtime / folder).rglob("*.py"))]
+
+
 def _folder(bundle: Bundle) -> Path:
-    return cache_folder() / "verdicts" / digest([bundle.manifest.files, bundle.manifest.tolerances])[:32]
+    return cache_folder() / "verdicts" / digest([bundle.manifest.files, bundle.manifest.tolerances, _code()])[:32]
 
 
 def _file(bundle: Bundle, backend: Backend) -> Path:
@@ -53,11 +63,9 @@ def remember(bundle: Bundle, backend: Backend, report: Report) -> None:
     verdict = {"backend": backend.name, "passed": report.passed, "verdict": report.verdict()}
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        partial = file.with_suffix(f".{uuid.uuid4().hex}")
-        partial.write_text(json.dumps(verdict | (backend.identity or {})), "utf-8")
-        partial.replace(file)
-    except OSError as error:
-        _log.warning("the self-check will run at each load, as %s is not writable; set MDHA_CACHE", error.filename)
+        write_file(file, json.dumps(verdict | (backend.identity or {})).encode())
+    except (OSError, InputError):
+        _log.warning("the self-check will run at each load, as %s is not writable; set MDHA_CACHE", cache_folder())
 
 
 def verdicts(bundle: Bundle) -> list[dict[str, Any]]:

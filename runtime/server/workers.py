@@ -1,6 +1,7 @@
 """One thread per model, off the event loop."""
 
 import asyncio
+import json
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -11,8 +12,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
-
-from mdha._files import read_json
 
 from ..engine.engine import Engine
 from ..engine.request import Request, Update
@@ -95,7 +94,7 @@ class DecodeWorker(Worker):
         metrics.slots.labels(name).set_function(lambda: engine.stats().slots_in_use)
         metrics.cache_bytes.labels(name).set_function(lambda: engine.stats().cache_bytes)
         chat = engine.bundle.file("chat.json")
-        self.chat = read_json(chat) if chat else None
+        self.chat = json.loads(chat.read_bytes()) if chat else None
         self._open: set[Request] = set()
         self._errors = False
         self._outbox: deque[tuple[asyncio.Queue[tuple[int, Update]], int, Update]] = deque()

@@ -1,3 +1,5 @@
+import json
+import os
 import sys
 from types import SimpleNamespace
 
@@ -6,9 +8,11 @@ import onnx_ir as ir
 import pytest
 import tensorrt_rtx as trt
 
-from mdha import BackendError, InputError, ParityError
-from mdha.export import assert_parity, build
+from mdha import BackendError, BundleError, InputError, ParityError
+from mdha.export import assert_parity, build, verify
 from mdha.export.tensorrt.network import parse_graph
+from mdha.runtime.bundle import engine_records
+from mdha.runtime.bundle.describe import describe_bundle
 from mdha.runtime.bundle.engine_records import read_records
 from mdha.runtime.bundle.files import open_bundle, seal
 from mdha.runtime.graph.editing import Builder, nodes_of, values_of
@@ -123,7 +127,53 @@ def test_the_builders_config_has_tf32_off_both_profiles_and_the_limit(tiny, monk
     bundle = open_bundle(tiny.path)
     parsed = parse_graph(trt, LOGGER, bundle, "model", plugin=False, fused_attention=True)
     record = SimpleNamespace(flavour="rtx", targets=["sm120"], options=BuildOptions(workspace_bytes=2**27))
+    added, add = [], trt.IBuilderConfig.add_optimization_profile
+    monkeypatch.setattr(trt.IBuilderConfig, "add_optimization_profile", lambda c, x: (added.append(x), add(c, x))[1])
     config = make_config(trt, parsed, bundle, "model", record, None)
+    limits, state = bundle.manifest.limits, bundle.manifest.state[0]
+    prefill, decode = (
+        [[tuple(x.get_shape(name)[i]) for i in (0, 2)] for name in ("tokens", state.name)] for x in added
+    )
+    chunk = bundle.manifest.graphs["model"].axes["length"][1]
+    assert prefill == [[(1, 1), (1, chunk)], [(1, *state.shape)] * 2] and chunk > 2
+    assert decode == [[(1, 1), (limits.max_batch, 2)], [(1, *state.shape), (limits.max_batch, *state.shape)]]
+    assert all(x.get_shape("window")[0][0] == 1 and x.get_shape("window")[2][0] >= limits.max_length for x in added)
     assert not config.get_flag(trt.BuilderFlag.TF32) and config.num_optimization_profiles == 2
     assert config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE) == 2**27
     assert config.get_compute_capability(0) == trt.ComputeCapability.SM120
+
+
+def test_an_engine_of_linked_files_builds_and_is_then_checked_by_verify_and_inspect(bundle, tmp_path, monkeypatch):
+    for file in list(bundle.iterdir()):
+        file.symlink_to(file.rename(tmp_path / file.name))
+    monkeypatch.setenv("MDHA_CACHE", str(tmp_path / "cache"))
+    (plan,) = build(bundle, archs=["sm89"]).paths
+    (record,) = bundle.glob("engines/*.json")
+
+    def refused(cause):
+        (engine,) = describe_bundle(bundle)["engines"]
+        assert not engine["up_to_date"] and cause in engine["status"]
+        with pytest.raises(BundleError, match=cause):
+            verify(bundle, backend="cpu")
+
+    def other_lowering(model, *_):
+        next(nodes_of(model, "Relu")).op_type = "Abs"
+
+    for name, change in (("lower_for_tensorrt", other_lowering), ("profiles", lambda *_: [])):
+        with monkeypatch.context() as patch:
+            patch.setattr(engine_records, name, change)
+            refused("lowers the graph otherwise")
+            patch.setattr("mdha.export.tensorrt.build._WORKER", [sys.executable, "-c", ""])
+            with pytest.raises(BackendError, match="crashed"):  # It is not reused.
+                build(bundle, archs=["sm89"])
+    record.write_text(json.dumps({k: v for k, v in json.loads(record.read_text()).items() if k != "lowering"}))
+    assert describe_bundle(bundle)["engines"][0]["status"] == "built, not run here"
+    os.truncate(plan, 100)
+    refused("truncated")
+    plan.unlink()
+    refused("missing")
+
+    (timings,) = tmp_path.glob("cache/timing/*.cache")
+    timings.write_bytes(b"damaged")
+    (mine := plan.with_name("rtx-sm89.backup.engine")).write_text("mine")
+    assert not build(bundle, archs=["sm89"]).reused and mine.exists() and timings.read_bytes() != b"damaged"

@@ -1,0 +1,112 @@
+"""Exit code 1 is for parity alone, and no command loses a file."""
+
+import os
+import resource
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import typer
+
+from mdha import InputError, ParityError
+from mdha._files import read_json, read_text
+from mdha.runtime.bundle.files import is_bundle
+from tests.cli.test_commands import cli  # noqa: F401
+from tests.support.bundles import copied
+
+# ruff: noqa: F811
+
+
+@pytest.mark.parametrize(
+    "error, code",
+    [
+        (ParityError("off"), 1),
+        (KeyError("bug"), 2),
+        (MemoryError(), 2),
+        (EOFError(), 2),
+        (typer.Abort(), 2),
+        (SystemExit(0), 2),
+        (SystemExit(1), 2),
+        (SystemExit("text"), 2),
+        (KeyboardInterrupt(), 130),
+    ],
+)
+def test_exit_code_one_is_for_parity_alone(cli, monkeypatch, error, code):
+    def fail(path):
+        raise error
+
+    monkeypatch.setattr("mdha.runtime.bundle.describe.describe_bundle", fail)
+    cli("inspect", "bundle", code=code)
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_closed_pipe_ends_quietly(tiny, unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command, environment = [sys.executable, "-m", "mdha.cli", "inspect", tiny.path], {"PYTHONUNBUFFERED": unbuffered}
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=os.environ | environment)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_a_diverged_run_and_a_full_disk_leave_the_checkpoint(cli, tmp_path):
+    (tmp_path / "text").write_text("one two three " * 50)
+    command = ("train", "text", "-o", "model", "--steps", 1, "--length", 8)
+    cli(*command)
+    before = (tmp_path / "model/model.safetensors").read_bytes()
+    for rate in (1e6, 10):
+        assert "--learning-rate" in cli(*command, "--from", "model", "--learning-rate", rate, code=2).err
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
+    try:
+        assert cli(*command, code=2).err.splitlines()[-1].startswith("error: cannot write")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (tmp_path / "model/model.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["engines/notes.txt", "engines/rtx-sm89.backup.engine", "engines", "cases.json/a"])
+def test_a_folder_with_a_file_of_the_users_is_no_bundle_to_replace(tiny, tmp_path, name):
+    bundle = copied(tiny.path, tmp_path / "bundle")
+    (bundle / "cases.json").unlink()
+    assert is_bundle(bundle)
+    (bundle / name).parent.mkdir(exist_ok=True)
+    (bundle / name).write_text("mine")
+    assert not is_bundle(bundle)
+
+
+@pytest.mark.parametrize("option, value, file", [("--report", "a", "a"), ("--polygraphy", ".", "inputs.json")])
+def test_verify_replaces_only_its_own_output(cli, tiny, tmp_path, option, value, file):
+    command = ("verify", tiny.path, "--backend", "cpu", option, value)
+    (tmp_path / file).write_text("mine")
+    assert "left alone" in cli(*command, code=2).err and (tmp_path / file).read_text() == "mine"
+    (tmp_path / file).unlink()
+    cli(*command)
+    cli(*command)
+
+
+def test_run_replaces_only_its_own_output(cli, tmp_path):
+    import torch
+
+    from mdha.export import export
+
+    export(torch.nn.Linear(3, 2), "bundle", example_inputs={"input": torch.randn(2, 3)})
+    np.savez("in.npz", input=np.ones((2, 3), np.float32))
+    np.savez("mine.npz", labels=[1])
+    os.link("in.npz", "link.npz")
+    for name in ("mine.npz", "link.npz", "bundle/cases.npz", "bundle/model.onnx"):
+        before = (tmp_path / name).read_bytes()
+        cli("run", "bundle", "in.npz", "-o", name, code=2)
+        assert (tmp_path / name).read_bytes() == before
+    for _ in range(2):
+        cli("run", "bundle", "in.npz", "-o", "out.npz")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_text_is_decoded_by_its_mark_and_never_guessed(tmp_path, encoding):
+    (file := tmp_path / "a").write_bytes('\ufeff{"a":\r\n"é😀"}\r'.encode(encoding))
+    assert read_text(file) == '{"a":\n"é😀"}\n' and read_json(file) == {"a": "é😀"}
+    file.write_bytes("café au lait".encode("cp1252"))
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        read_text(file)

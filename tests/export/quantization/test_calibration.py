@@ -1,0 +1,18 @@
+import numpy as np
+import pytest
+
+from mdha.export.quantization.calibration import Trial
+from mdha.runtime.bundle.files import open_bundle
+from mdha.runtime.graph.editing import array_of
+from mdha.runtime.graph.matmuls import matmuls_of
+from mdha.runtime.parity.cases import load_cases
+
+
+@pytest.mark.parametrize("broken", [np.nan, np.inf])
+def test_weights_that_give_no_number_cost_more_than_any_others(tiny, broken):
+    bundle = open_bundle(tiny.path)
+    (value,) = list(matmuls_of(bundle.read_graph("model")))[-1].weights
+    key, weight = ("model", value.name), array_of(value)
+    trial = Trial(bundle, load_cases(bundle)[:1], {key: weight})
+    assert trial.loss({}) == 0 < trial.loss({key: -weight}) < trial.loss({key: np.full_like(weight, broken)})
+    trial.close()
