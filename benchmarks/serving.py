@@ -1,4 +1,4 @@
-"""`mdha serve` on loopback: a bounded load on `primer-base`, and a soak on `demo`."""
+"""`mdha serve` on loopback: a bounded load on `primer-base`, a soak on `demo`, and the cost of large bodies."""
 
 import argparse
 import http.client
@@ -6,6 +6,7 @@ import json
 import random
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -16,8 +17,12 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 
+from benchmarks.bodies import BODIES
 from benchmarks.common import BASE, THREADS, Figures, Rounds, bundle, save, show, show_goals
+from mdha.export import export
+from mdha.models import load_model
 from mdha.runtime import load
 
 _PROMPT, _TOKENS, _SOAK = 32, 128, 10_000
@@ -28,10 +33,10 @@ class Server:
         self.port, self.name, self.process = port, name, psutil.Process(pid)
 
     @contextmanager
-    def ask(self, path: str = "/v1/completions", body: str | None = None, **fields: Any) -> Iterator[Any]:
+    def ask(self, path: str = "/v1/completions", body: str | bytes | None = None, **fields: Any) -> Iterator[Any]:
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
             body = body or json.dumps({"model": self.name, "temperature": 0} | fields)
-            connection.request(*(("POST", path, body) if path.startswith("/v1") else ("GET", path)))
+            connection.request(*(("POST", path, body) if path.startswith("/v") else ("GET", path)))
             with connection.getresponse() as response:
                 yield response
 
@@ -45,8 +50,8 @@ class Server:
 
 
 @contextmanager
-def served(path: Path) -> Iterator[Server]:
-    command = [sys.executable, "-m", "mdha.cli", "serve", path, "--port", "0", "--backend", "cpu"]
+def served(path: Path, *others: Path) -> Iterator[Server]:
+    command = [sys.executable, "-m", "mdha.cli", "serve", path, *others, "--port", "0", "--backend", "cpu"]
     with subprocess.Popen([*command, "--threads", str(THREADS)], stderr=subprocess.PIPE, text=True) as process:
         try:
             port = int(json.loads(process.stderr.readline())["url"].rpartition(":")[2])
@@ -130,7 +135,40 @@ def soak() -> None:
     )
 
 
+class _Sum(torch.nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.sum(1)
+
+
+def bodies() -> None:
+    """Each body goes to a fresh server, whose peak memory Linux reports."""
+
+    def peak(server: Server) -> int:
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) // 1000
+
+    with tempfile.TemporaryDirectory() as folder:
+        text, stateless, model = Path(folder, "text"), Path(folder, "x"), load_model("demo")
+        export(model, text, chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}")
+        axes = {"x": {0: "batch", 1: "length"}}
+        export(
+            _Sum(), stateless, example_inputs={"x": torch.ones(2, 3)}, dynamic_axes=axes, max_length=2**22, max_batch=2
+        )
+        figures = {}
+        for name, (route, make) in BODIES.items():
+            with served(text, stateless) as server:
+                body, before, start = make(), peak(server), time.perf_counter()
+                with server.ask(route, body) as answer:
+                    answer.read()
+                seconds = time.perf_counter() - start
+                figures[f"{name} ({answer.status})"] = {"seconds": seconds, "MB": peak(server) - before}
+    show(figures)
+    limits = {"seconds": 1, "MB": 200}
+    show_goals([(f"most {unit}", max(x[unit] for x in figures.values()), "<=", most) for unit, most in limits.items()])
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--soak", action="store_true")
-    (soak if parser.parse_args().soak else under_load)()
+    parser.add_argument("--soak", dest="run", action="store_const", const=soak, default=under_load)
+    parser.add_argument("--bodies", dest="run", action="store_const", const=bodies)
+    parser.parse_args().run()

@@ -12,7 +12,7 @@ from mdha.errors import InputError, invalid_fields
 from .settings import ApiError
 
 _MOST_PARTS, _MOST_VALUES, _MOST_FIELDS = 100_000, 1_000_000, 64
-_CHUNK_BYTES = 2**17
+_MOST_DEPTH, _CHUNK_BYTES = 32, 2**17
 _NUMBER_ARRAY = re.compile(rb'"data"(?<!\\"data")\s*+:\s*+(\[[^"{}:]*\])')
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
@@ -85,12 +85,7 @@ def without_tensors(body: bytes, most: int) -> tuple[bytes, list[bytes]]:
 
 def numbers(array: bytes, dtype: np.dtype) -> np.ndarray:
     """A flat or evenly nested JSON array as a flat one. ValueError unless each value is one of `dtype`."""
-    nesting = array.translate(None, _NOT_PUNCTUATION)
-    for _ in range(min(32, len(nesting) - len(nesting.lstrip(b"[")))):
-        end = nesting.find(b"]")
-        nesting = nesting.replace(nesting[nesting.rfind(b"[", 0, end) : end + 1], b"")
-    if nesting:
-        raise ValueError("uneven nesting")
+    _check_nesting(array.translate(None, _NOT_PUNCTUATION))
     flat = array.translate(bytes.maketrans(b"[]", b"  "))
     if not flat.translate(None, b", \t\r\n"):
         return np.empty(0, dtype)
@@ -109,3 +104,19 @@ def numbers(array: bytes, dtype: np.dtype) -> np.ndarray:
     if filled != len(result):
         raise ValueError("a value is missing")
     return result
+
+
+def _check_nesting(punctuation: bytes) -> None:
+    """Builds the brackets and commas of an even array, from the inside out, as long as they match."""
+    depth = len(punctuation) - len(punctuation.lstrip(b"["))
+    if depth > _MOST_DEPTH:
+        raise ValueError("too deep")
+    item, rest = b"", punctuation
+    for _ in range(depth):
+        end = rest.find(b"]")
+        first = rest[rest.rfind(b"[", 0, end) : end + 1]
+        if len(item) * (len(first) - 1) > len(punctuation):
+            break
+        item, rest = b"[%b%b]" % ((item + b",") * (len(first) - 2), item), rest.replace(first, b"")
+    if item != punctuation:
+        raise ValueError("uneven nesting")

@@ -3,12 +3,12 @@
 import asyncio
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NoReturn
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic_core import to_json
 
 from mdha import __version__
@@ -32,14 +32,21 @@ _MOST_TENSORS, _CHUNK_VALUES = 256, 2**15
 Size = Annotated[int, Field(ge=0, le=2**40)]
 
 
+def _refuse(value: Any) -> NoReturn:
+    raise ValueError("this server does not support it")
+
+
+_Refused = Annotated[None, BeforeValidator(_refuse)]
+
+
 class _Parameters(Body):
     """The protocol lets a client send any. Only those of Triton's extensions that change an answer are refused."""
 
     model_config = ConfigDict(extra="ignore")
     neutral: ClassVar = {"classification": [0], "sequence_id": [0, ""]}
-    classification: None = None
-    sequence_id: None = None
-    shared_memory_region: None = None
+    classification: _Refused = None
+    sequence_id: _Refused = None
+    shared_memory_region: _Refused = None
     binary_data_size: Size | None = None
     binary_data: bool | None = None
     binary_data_output: bool = False

@@ -48,6 +48,14 @@ def metric(server, name):
     return sum(float(line.split()[-1]) for line in lines if line.startswith(f"mdha_{name}"))
 
 
+def intercept(server, name, monkeypatch, fault):
+    """Each step of a model's back end becomes `fault(step)`."""
+    backend = server.registry.workers[name].engine.backend
+    for method in [method for method in dir(backend) if method.startswith("run")]:
+        run = getattr(backend, method)
+        monkeypatch.setattr(backend, method, lambda *arguments, run=run: fault(lambda: run(*arguments)))
+
+
 @pytest.fixture(scope="session")
 def chat(exported):
     def make():

@@ -1,3 +1,4 @@
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -60,6 +61,48 @@ def test_inference_equals_the_source_model(server, made, binary):
     close(hidden, made["states"].model(tokens, padding))
 
 
+def test_kserves_own_client_probes_and_infers(server, made):
+    import kserve
+    from kserve.protocol.infer_type import RequestedOutput
+
+    pixels = torch.randn(2, 3, 16, 16)
+
+    async def use():
+        async with kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v2")) as client:
+            assert await client.is_server_live(server.url) is True and await client.is_server_ready(server.url) is True
+            assert [await client.is_model_ready(server.url, name) for name in ("pictures", "other")] == [True, False]
+            for binary in (True, False):
+                tensor = kserve.InferInput("pixels", [2, 3, 16, 16], "FP32", parameters={"content_type": "np"})
+                tensor.set_data_from_numpy(pixels.numpy(), binary)
+                outputs = [RequestedOutput("scores", {"binary_data": binary})]
+                request = kserve.InferRequest("pictures", [tensor], "7", parameters={"a": 1}, request_outputs=outputs)
+                answer = await client.infer(server.url, request, "pictures")
+                assert (answer.id, answer.model_name) == ("7", "pictures")
+                close(answer.outputs[0].as_numpy(), made["pictures"].model(pixels))
+
+    asyncio.run(use())
+
+
+def test_tritons_parameters_are_accepted_unless_they_would_change_the_answer(server):
+    x = np.random.default_rng(0).random((2, 4), np.float32)
+    inputs = [triton.InferInput("x", [2, 4], "FP32").set_data_from_numpy(x)]
+    with triton.InferenceServerClient(f"127.0.0.1:{server.port}") as client:
+        answer = client.infer("mixing", inputs, timeout=10**7, priority=2, parameters={"trace": "a"})
+        close(answer.as_numpy("output"), x - x.mean(0))
+        for options in ({"sequence_id": 3}, {"outputs": [triton.InferRequestedOutput("output", class_count=2)]}):
+            with pytest.raises(InferenceServerException, match="does not support"):
+                client.infer("mixing", inputs, **options)
+
+
+def test_a_large_json_answer_is_streamed_whole(server, made, monkeypatch):
+    monkeypatch.setattr("mdha.runtime.server.inference._CHUNK_VALUES", 5)
+    tensor = {"name": "tokens", "datatype": "INT32", "shape": [1, 6], "data": [ids(6)]}
+    response = server.http.post("/v2/models/states/infer", json={"inputs": [tensor]})
+    (output,) = response.json()["outputs"]
+    assert "content-length" not in response.headers
+    close(np.reshape(output["data"], output["shape"])[0], models.full_pass(made["states"].model, ids(6)))
+
+
 def at_once(server, model, calls, monkeypatch):
     """Holds the first call in the model until all the others wait behind it."""
     worker, release = server.registry.workers[model], threading.Event()
@@ -106,7 +149,11 @@ def test_bad_tensors_are_refused(server):
         {"data": [1, "a"]},
         {"data": [1.5, 2]},
         {"data": [1, 2], "datatype": "BYTES"},
+        {"data": [1, 2], "datatype": "BOOL"},
+        {"data": [1, 2], "datatype": "FP32"},
+        {"data": 5},
+        {},
         {"parameters": {"binary_data_size": 16}},
-        {"parameters": {"shared_memory_region": "a"}},
+        {"data": [1, 2], "parameters": {"shared_memory_region": "a"}},
     ):
         assert server.http.post("/v2/models/states/infer", json={"inputs": [tensor | change]}).status_code == 400

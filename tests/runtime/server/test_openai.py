@@ -1,3 +1,4 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -98,6 +99,67 @@ def test_embeddings_of_more_inputs_than_a_batch(server, embedder):
         answer = server.client.embeddings.create(model="embedder", input=rows, **options)
         close([item.embedding for item in answer.data], [models.full_pass(embedder.model, row) for row in rows])
     assert answer.usage.prompt_tokens == sum(map(len, rows))
+
+
+def test_dimensions_must_be_the_models_own(server, embedder):
+    width = embedder.model.config.width
+    (item,) = server.client.embeddings.create(model="embedder", input=ids(3), dimensions=width).data
+    close(item.embedding, models.full_pass(embedder.model, ids(3)))
+    with pytest.raises(openai.BadRequestError, match=f"gives {width} dimensions"):
+        server.client.embeddings.create(model="embedder", input=ids(3), dimensions=width - 1)
+
+
+def test_fields_that_cannot_change_the_answer_are_accepted(server):
+    ask = [{"role": "user", "content": "Hi"}]
+    options = {"model": "chat", "max_completion_tokens": 5, "temperature": 0}
+    create = server.client.chat.completions.create
+    reply = create(messages=ask, **options).choices[0].message
+    extras = {
+        "metadata": {"run": "1"},
+        "store": True,
+        "service_tier": "auto",
+        "modalities": ["text"],
+        "user": "a",
+        "prompt_cache_key": "a",
+        "prompt_cache_retention": "24h",
+        "safety_identifier": "a",
+        "stop": [],
+        "tools": [],
+        "tool_choice": "auto",
+        "parallel_tool_calls": False,
+        "top_logprobs": 0,
+    }
+    assert create(messages=ask, **options, **extras).choices[0].message == reply
+    with server.client.chat.completions.stream(messages=ask, **options) as stream:
+        streamed = stream.get_final_completion().choices[0].message
+    turns = [reply, streamed.model_dump(), {"role": "assistant", "content": reply.content}]
+    assert len({create(messages=[*ask, turn, *ask], **options).choices[0].message.content for turn in turns}) == 1
+    for changing in ({"modalities": ["audio"]}, {"tool_choice": "required"}, {"reasoning_effort": "high"}):
+        with pytest.raises(openai.BadRequestError, match="does not support"):
+            create(messages=ask, **options, **changing)
+
+
+@pytest.mark.parametrize("include", [True, False])
+def test_chunks_have_a_null_usage_only_if_it_was_asked_for(server, include):
+    body = {"model": "chat", "prompt": "a", "max_tokens": 2, "stream_options": {"include_usage": include}}
+    lines = server.http.post("/v1/completions", json=body | {"stream": True}).text.split("\n\n")
+    usages = [json.loads(line.removeprefix("data: ")).get("usage", "absent") for line in lines[:2]]
+    assert usages == [None if include else "absent"] * 2
+
+
+@pytest.mark.parametrize("length", [512, 513, 100_000])
+def test_an_overlong_prompt_has_the_code_and_words_that_clients_look_for(server, length):
+    with pytest.raises(openai.BadRequestError, match="This model's maximum context length is 512 tokens") as error:
+        server.client.completions.create(model="chat", prompt="a" * length)
+    assert error.value.code == "context_length_exceeded"
+
+
+def test_a_list_of_inputs_has_limits_as_a_whole(server, monkeypatch):
+    monkeypatch.setattr("mdha.runtime.server.openai._MOST_TOKENS", 20)
+    assert server.client.completions.create(model="chat", prompt="a" * 30, max_tokens=1).choices
+    for prompts, what in ((["a" * 15] * 2, "tokens"), (["a"] * 200, "inputs"), (["a" * 1_100_000] * 2, "characters")):
+        with pytest.raises(openai.BadRequestError, match=f"{what}; send several"):
+            server.client.completions.create(model="chat", prompt=prompts)
 
 
 @pytest.mark.parametrize(

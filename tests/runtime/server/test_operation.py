@@ -1,6 +1,7 @@
 """Limits, keys, departures and shutdown, over real sockets."""
 
 import contextlib
+import itertools
 import json
 import signal
 import socket
@@ -14,7 +15,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.runtime.server.conftest import eventually, metric, serving
+from tests.runtime.server.conftest import eventually, intercept, metric, serving
 from tests.support.bundles import mdha
 
 
@@ -70,6 +71,36 @@ def test_a_large_body_is_refused_before_it_is_read(chat):
         connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 8388609\r\n\r\n")
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
         assert server.http.post("/v1/completions", content=iter([b" " * 2**20] * 9)).status_code == 413
+
+
+@pytest.mark.parametrize("before", [b"", b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"], ids=["new", "reused"])
+@pytest.mark.parametrize("trickle", [b"", b"GET /health HTTP/1.1\r\nHost: " + b"a" * 1000], ids=["silent", "slow"])
+def test_a_connection_that_never_ends_its_headers_is_closed(chat, before, trickle):
+    with (
+        serving(chat, loaded=False, request_timeout=0.5) as server,
+        socket.create_connection(("127.0.0.1", server.port), timeout=0.05) as connection,
+    ):
+        connection.sendall(before)
+        unsent = iter(trickle)
+
+        def closed():
+            try:
+                connection.sendall(bytes(itertools.islice(unsent, 1)))
+                return not connection.recv(1000)
+            except TimeoutError:
+                return False
+            except ConnectionError:
+                return True
+
+        eventually(closed)
+
+
+def test_the_limit_on_headers_does_not_cut_a_slow_answer(chat, monkeypatch):
+    monkeypatch.setattr("mdha.runtime.server.connections._HEADER_SECONDS", 0.5)
+    with serving(chat) as server:
+        expected = text_of(server)
+        intercept(server, "chat", monkeypatch, lambda step: time.sleep(0.06) or step())
+        assert text_of(server) == expected
 
 
 @pytest.mark.parametrize("stream", [True, False])
