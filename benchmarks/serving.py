@@ -135,9 +135,9 @@ def soak() -> None:
     )
 
 
-class _Sum(torch.nn.Module):
+class _Largest(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x.sum(1)
+        return x.amax(1)
 
 
 def bodies() -> None:
@@ -148,11 +148,19 @@ def bodies() -> None:
         return int(status.partition("VmHWM:")[2].split()[0]) // 1000
 
     with tempfile.TemporaryDirectory() as folder:
-        text, stateless, model = Path(folder, "text"), Path(folder, "x"), load_model("demo")
-        export(model, text, chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}")
+        text, stateless, source = (Path(folder, name) for name in ("text", "x", "source"))
+        load_model("demo").save(source)
+        template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+        (source / "chat.json").write_text(json.dumps({"template": template}))
+        export(source, text)
         axes = {"x": {0: "batch", 1: "length"}}
         export(
-            _Sum(), stateless, example_inputs={"x": torch.ones(2, 3)}, dynamic_axes=axes, max_length=2**22, max_batch=2
+            _Largest(),
+            stateless,
+            example_inputs={"x": torch.ones(2, 3)},
+            dynamic_axes=axes,
+            max_length=2**22,
+            max_batch=2,
         )
         figures = {}
         for name, (route, make) in BODIES.items():

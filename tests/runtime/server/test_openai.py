@@ -131,7 +131,7 @@ def test_fields_that_cannot_change_the_answer_are_accepted(server):
     }
     assert create(messages=ask, **options, **extras).choices[0].message == reply
     with server.client.chat.completions.stream(messages=ask, **options) as stream:
-        streamed = stream.get_final_completion().choices[0].message
+        streamed = stream.until_done().current_completion_snapshot.choices[0].message
     turns = [reply, streamed.model_dump(), {"role": "assistant", "content": reply.content}]
     assert len({create(messages=[*ask, turn, *ask], **options).choices[0].message.content for turn in turns}) == 1
     for changing in ({"modalities": ["audio"]}, {"tool_choice": "required"}, {"reasoning_effort": "high"}):
