@@ -1,6 +1,5 @@
 """Learning what a user's module accepts from one example, and making other inputs like it."""
 
-import dataclasses
 import re
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -13,6 +12,9 @@ from torch import Tensor, nn
 from mdha.errors import InputError, brief
 from mdha.runtime.bundle.manifest import TensorSpec
 
+from .arguments import Arguments, named_outputs
+from .dry_run import DryRun
+from .hidden_state import writes_weights
 from .preparing import fresh_copy
 from .tracing import evaluating
 
@@ -20,40 +22,29 @@ DynamicAxes = Mapping[str, Mapping[int, str]]
 """For each input, the name of each axis that may vary. "batch" follows --max-batch, the others --max-length."""
 
 
-def named_outputs(result: Any, name: str = "output") -> dict[str, Tensor]:
-    """A tensor is "output", a tuple's are "output_0" and on, and a dict's keep their keys."""
-    if isinstance(result, Tensor):
-        return {name: result}
-    if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
-        result = vars(result)
-    if isinstance(result, Mapping):
-        parts = {key if name == "output" else f"{name}_{key}": value for key, value in result.items()}
-    elif isinstance(result, tuple | list):
-        parts = dict(zip(getattr(result, "_fields", [f"{name}_{i}" for i in range(len(result))]), result, strict=True))
-    else:
-        return {}
-    return {key: x for part, value in parts.items() for key, x in named_outputs(value, str(part)).items()}
+_MOST_VALUES = 2**25  # In the widest layer's result, at any shape that is run.
 
 
 class Examples:
-    def __init__(self, module: nn.Module, example: Mapping[str, Tensor], axes: DynamicAxes | None) -> None:
-        if not isinstance(example, Mapping) or not example or not all(isinstance(x, Tensor) for x in example.values()):
-            raise InputError("example_inputs must be a dict of tensors by argument name")
-        self._module = module
-        self.example = {k: (x.float() if x.is_floating_point() else x).detach().cpu() for k, x in example.items()}
+    def __init__(self, module: nn.Module, example: Mapping[str, Any], axes: DynamicAxes | None) -> None:
+        self.module, self._arguments = module, Arguments(module, example)
+        self.example, self.fixed = self._arguments.tensors, self._arguments.fixed
         self._masks = {name for index, (name, x) in enumerate(self.example.items()) if _is_mask(name, x, index == 0)}
         try:
-            self.outputs = self.call(self.example)
-        except InputError:
-            raise
+            with evaluating(own := fresh_copy(module, own_weights=True)), DryRun() as run:
+                result = self._arguments.call(own, {name: x.clone() for name, x in self.example.items()})
         except Exception as error:  # the user's code can raise anything
             raise InputError(
                 f"the module fails on its example inputs: {type(error).__name__}: {brief(error)}"
             ) from error
+        if writes_weights(module, own):  # Copies share them with the user's module.
+            self.module = fresh_copy(module, own_weights=True)
+        outputs, self.left_out = named_outputs(result, self.example)
+        self.outputs, self._widest = {name: x.shape for name, x in outputs.items()}, run.widest
         if not self.outputs:
             raise InputError("the module must return a tensor, or a tuple or dict of tensors")
         for name, dynamic in (axes or {}).items():
-            if name not in example or not all(0 <= axis < example[name].dim() for axis in dynamic):
+            if name not in self.example or not all(0 <= axis < self.example[name].dim() for axis in dynamic):
                 raise InputError(f"dynamic_axes[{name!r}] does not fit the example inputs")
         self._take(self._guess_axes(0, 1) if axes is None else axes)
         if axes is None and "length" in self.sizes and self.mixes("batch") and not self.mixes("length"):
@@ -123,9 +114,27 @@ class Examples:
         return not all(map(kept, before.values(), after.values()))
 
     def call(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        with evaluating(module := fresh_copy(self._module)):
-            outputs = named_outputs(module(**{name: x.clone() for name, x in inputs.items()}))
-        return {f"{name}_out" if name in inputs else name: x for name, x in outputs.items()}
+        with evaluating(module := fresh_copy(self.module)):
+            return self.outputs_of(module, inputs)
+
+    def outputs_of(self, module: nn.Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The module gets copies, since it may write to them."""
+        return named_outputs(self._arguments.call(module, {name: x.clone() for name, x in inputs.items()}), inputs)[0]
+
+    def error_at(self, sizes: Mapping[str, int]) -> Exception | None:
+        """What the module raises at this shape, however large."""
+        inputs, run = self.resized(sizes, 0), DryRun()
+        try:
+            with evaluating(module := fresh_copy(self.module)), run:
+                self.outputs_of(module, inputs)
+        except Exception as error:  # the user's code can raise anything
+            return None if run.caused(error) else error.with_traceback(None)
+        return None
+
+    def fits(self, sizes: Mapping[str, int]) -> bool:
+        """Whether a shape can be run in modest memory, which length times vocabulary may not."""
+        tokens = sizes.get("batch", 1) * max((n for axis, n in sizes.items() if axis != "batch"), default=1)
+        return tokens * self._widest <= _MOST_VALUES
 
     def resized(self, sizes: Mapping[str, int], seed: int) -> dict[str, Tensor]:
         """Masks are stretched, which keeps their pattern. Data is drawn anew, in the example's range."""
@@ -144,7 +153,7 @@ class Examples:
             else:
                 low, high = int(x.min()), int(x.max())
                 if low == high:  # Dummy ids: any that the smallest embedding holds.
-                    tables = [m.num_embeddings for m in self._module.modules() if isinstance(m, nn.Embedding)]
+                    tables = [m.num_embeddings for m in self.module.modules() if isinstance(m, nn.Embedding)]
                     low, high = min(low, 0), max(high, min(min(tables, default=2) - 1, torch.iinfo(x.dtype).max))
                 x = torch.randint(low, high + 1, shape, generator=generator, dtype=x.dtype)
             inputs[spec.name] = x
@@ -159,12 +168,9 @@ class Examples:
 
             def fails(other: int, axis: str = axis, errors: list[Exception] = errors) -> bool:
                 small = {"batch": 1} if "batch" in ranges and ranges["batch"][0] == 1 else {}
-                try:
-                    self.call(self.resized(self.sizes | small | {axis: other}, 0))
-                except Exception as error:  # any failure of the user's code marks a limit
+                if error := self.error_at(self.sizes | small | {axis: other}):
                     errors.append(error)
-                    return True
-                return False
+                return error is not None
 
             if fails(size + 1) and (size == 1 or fails(size - 1)):
                 raise InputError(

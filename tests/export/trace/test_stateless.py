@@ -58,7 +58,7 @@ def test_our_layer_in_the_users_model(tmp_path, prepare):
     module, example = randomised(WithOurLayer()), {"tokens": torch.tensor([ids(5, vocab=30)])}
     example["padding"] = torch.tensor([[False] * 4 + [True]])
     report = export(module, tmp_path / "b", example_inputs=example)
-    assert "batch 1 to 16, length 1 to 40" in report.notes[0] and report.notes[1].startswith("1 depthwise")
+    assert "batch 1 to 16, length 1 to 40" in report.notes[0] and report.notes[-1].startswith("1 depthwise")
     tokens, padding = torch.randint(30, (3, 11)), torch.rand(3, 11) < 0.3
     with load(tmp_path / "b", "cpu") as model:
         for name, value in model.run(tokens=tokens, padding=padding).items():
@@ -135,21 +135,11 @@ class Looping(nn.Module):
         return torch.stack([x[:, t] * t for t in range(x.shape[1])], 1)
 
 
-class Branching(nn.Module):
-    def forward(self, x):
-        return x * 2 if x.shape[1] < 20 else x * 3
-
-
 def test_a_length_that_tracing_bakes_in_is_reported_or_can_be_declared(tmp_path):
     example = {"x": torch.randn(2, 5, 4)}
     with pytest.raises(InputError, match="bakes in the length of x"):
         export(Looping(), tmp_path / "b", example_inputs=example, max_length=32)
     assert export(Looping(), tmp_path / "b", example_inputs=example, dynamic_axes={"x": {0: "batch"}}).passed
-
-
-def test_a_branch_on_the_length_fails_the_gate(tmp_path):
-    with pytest.raises(ParityError, match="maximum length"):
-        export(Branching(), tmp_path / "b", example_inputs={"x": torch.randn(2, 5, 4)}, max_length=32)
 
 
 def mapped(theirs, **changes):

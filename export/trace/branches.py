@@ -1,0 +1,203 @@
+"""Graphs that are right at every shape within the limits, however the module's code branches on shapes."""
+
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+import sympy
+import torch
+from onnx_ir.passes.common import NameFixPass
+
+from mdha.errors import BackendError, InputError, brief
+from mdha.runtime.parity.tolerances import tolerances_for
+
+from .conditions import Condition, Shapes, Sizes
+from .examples import Examples
+from .masks import zero_fully_masked_rows
+from .regions import Region
+from .tracing import to_onnx
+
+MOST_GRAPHS, _MOST_TRACES, _MOST_SIZES = 6, 96, 16
+
+
+@dataclass(eq=False)
+class Branch:
+    model: ir.Model
+    regions: list[Region]
+    """Where it is right. It was converted from the first."""
+    session: Any = field(default=None, repr=False)
+
+
+class Branches:
+    """Traces the module again wherever no trace's guards hold, until none is left out."""
+
+    def __init__(self, examples: Examples, limits: dict[str, tuple[int, int]], start: Sizes) -> None:
+        self._examples, self.shapes = examples, Shapes(limits)
+        self.failing: list[Region] = []
+        """Where the module itself raises."""
+        self.found = [self._branch(self._first(start))]
+        while limits and (sizes := self.shapes.outside([x.conditions for x in self._regions()])) is not None:
+            if len(self._regions()) >= _MOST_TRACES:
+                raise self._too_many(sizes)
+            self._add(self._settled(Region.around(examples, sizes)))
+        for branch in self.found[:-1]:  # A later graph may be the more general one.
+            later = self.found[self.found.index(branch) + 1 :]
+            if heir := next((x for x in later if all(self._serves(x, y) for y in branch.regions)), None):
+                heir.regions += branch.regions
+                self.found.remove(branch)
+        for branch in self.found:
+            branch.session = None
+
+    def reason(self, sizes: Sizes) -> str:
+        """The condition that sets this shape apart from the first graph's."""
+        broken = self._broken(self.found[0].regions[0], sizes)
+        condition = min(broken, key=lambda x: not x.where)
+        return str(Condition(sympy.Not(condition.expr), condition.where))
+
+    def depend_on(self, axis: str) -> bool:
+        """Whether the size of this axis has a say in which graph runs."""
+        numbers = np.array(
+            [n for n, branch in enumerate(self.found) for _ in branch.regions] + [-1] * len(self.failing)
+        )
+        chosen = numbers[self.shapes.owners([x.conditions for x in self._regions()])[1]]
+        return bool(np.diff(chosen, axis=list(self.shapes.limits).index(axis)).any())
+
+    def _regions(self) -> list[Region]:
+        return [region for branch in self.found for region in branch.regions] + self.failing
+
+    def _broken(self, region: Region, sizes: Sizes) -> list[Condition]:
+        return [x for x in region.conditions if not self.shapes.holds(x, sizes)]
+
+    def _first(self, sizes: Sizes) -> Region:
+        """A size that is pinned twice in a row is baked in, and no special case."""
+        for last in (False, True):
+            region = Region.around(self._examples, sizes)
+            if region.error is not None:
+                raise region.error
+            limits = {axis: self.shapes.limits[axis] for axis in region.pinned()}
+            baked = {axis: (max(2, least), most) for axis, (least, most) in limits.items() if most > max(2, least)}
+            if not baked:
+                break
+            if last:
+                axis = next(iter(baked))
+                name = next(spec.name for spec in self._examples.specs if axis in spec.shape)
+                where = next((f" ({x.where})" for x in reversed([*region.guards()]) if x.where and axis in x.axes), "")
+                raise InputError(
+                    f"the model's code bakes in the {axis} of {name}{where}; remove the constant "
+                    "(often a view, a Python loop or int(...)), or leave that axis out of dynamic_axes"
+                )
+            moved = sizes | {x: sizes[x] + 1 if sizes[x] < most else least for x, (least, most) in baked.items()}
+            sizes = sizes if self._examples.error_at(moved) else moved
+        return region
+
+    def _settled(self, region: Region) -> Region:
+        if self.shapes.limits:
+            region.conditions = self.shapes.essential(list(region.guards()))
+        return region
+
+    def _branch(self, region: Region) -> Branch:
+        assert region.program is not None
+        fixed = {axis: region.sizes[axis] for axis in region.pinned()}
+        specs = [
+            spec.model_copy(update={"shape": [fixed.get(str(axis), axis) for axis in spec.shape]})
+            for spec in self._examples.specs
+        ]
+        model = to_onnx(region.program, specs, list(self._examples.outputs))
+        zero_fully_masked_rows(model)
+        for value, spec in zip(model.graph.inputs, self._examples.specs, strict=True):
+            value.shape = ir.Shape(spec.shape)
+        if loose := {size for axis, size in fixed.items() if self.shapes.limits[axis] != (size, size)}:
+            # The graph may come to serve other sizes too.
+            for value in (value for node in model.graph for value in node.outputs if value.shape is not None):
+                value.shape = ir.Shape([None if x in loose else x for x in value.shape or ()])
+        return Branch(model, [self._settled(region)])  # Converting adds guards.
+
+    def _add(self, region: Region) -> None:
+        if region.error is not None:
+            shapes = self._sweep(region, set(region.sizes), 3)[0]
+            if works := next((x for x in shapes if self._examples.error_at(x) is None), None):
+                raise InputError(f"where {self.reason(region.sizes)}, as at {described(works)}, {region.error}")
+            self.failing.append(region)
+        elif branch := next((x for x in self.found if self._serves(x, region)), None):
+            branch.regions.append(region)
+        elif len(self.found) == MOST_GRAPHS:
+            raise self._too_many(region.sizes)
+        else:
+            self.found.append(self._branch(region))
+
+    def _too_many(self, sizes: Sizes) -> InputError:
+        return InputError(
+            f"the module's code takes too many different paths as shapes vary, one where {self.reason(sizes)}; "
+            "compute that with tensor operations, lower the limits, or leave the axis out of dynamic_axes"
+        )
+
+    def _serves(self, branch: Branch, region: Region) -> bool:
+        """Whether a graph is right in a region that its own guards leave out.
+
+        Agreeing on random data shows that only if the two traces differ in nothing but smooth operators. Where they
+        differ in any, every size that sets the region apart is tried.
+        """
+        ours, theirs = branch.regions[0].operators(), region.operators()
+        different = (ours - theirs) + (theirs - ours)
+        if not all(smooth for smooth, _ in different):
+            return False
+        broken = self._broken(branch.regions[0], region.sizes)
+        shapes, complete = self._sweep(region, {axis for x in broken for axis in x.axes}, _MOST_SIZES)
+        if different and not complete:
+            return False
+        return all(self._agrees(branch, sizes) for sizes in shapes)
+
+    def _sweep(self, region: Region, axes: set[str], count: int) -> tuple[list[Sizes], bool]:
+        """The region's shapes along these axes, or a few from its smallest to its largest. And whether that is all."""
+        shapes, complete = [region.sizes], True
+        for axis in sorted(axes):
+            sizes = self.shapes.sizes_along(axis, region.conditions, region.sizes)
+            if len(sizes) > count:
+                spread = np.geomspace(1, len(sizes), count // 3 + 1).round().astype(int) - 1
+                sizes, complete = [sizes[i] for i in sorted({*range(count // 3), *spread})], False
+            shapes += [region.sizes | {axis: size} for size in sizes if size != region.sizes[axis]]
+        tied = any(len(x.axes) > 1 and x.axes & axes for x in region.conditions)
+        fitting = [x for x in shapes if x is region.sizes or self._examples.fits(x)]
+        return fitting, complete and not tied and len(fitting) == len(shapes)
+
+    def _agrees(self, branch: Branch, sizes: Sizes) -> bool:
+        inputs = self._examples.resized(sizes, 1)
+        try:
+            expected = self._examples.call(inputs)
+        except Exception:  # There is no result to agree with, as past the end of a table.
+            return True
+        branch.session = branch.session or _session(branch.model)
+        try:
+            found = branch.session.run(None, {name: x.numpy() for name, x in inputs.items()})
+        except Exception:  # onnxruntime's errors share no narrower base class
+            return False
+        for theirs, ours in zip((x.numpy() for x in expected.values()), found, strict=True):
+            scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0) if theirs.dtype.kind == "f" else 0
+            bound = tolerances_for("fp32", {}).error * scale
+            if theirs.shape != ours.shape or not np.allclose(ours, theirs, 0, bound, equal_nan=True):
+                return False
+        return True
+
+
+def described(sizes: Sizes) -> str:
+    return ", ".join(f"{axis} {size}" for axis, size in sizes.items())
+
+
+def _session(model: ir.Model) -> Any:
+    NameFixPass()(model)
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads, options.enable_cpu_mem_arena = (
+        4,
+        torch.get_num_threads(),
+        False,
+    )
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        ir.save(model, path := Path(folder, "model.onnx"), external_data="weights")
+        try:
+            return ort.InferenceSession(path, options, ["CPUExecutionProvider"])
+        except Exception as error:  # onnxruntime's errors share no narrower base class
+            raise BackendError(f"onnxruntime could not load the graph: {brief(error)}") from None
