@@ -70,7 +70,7 @@ class Arguments:
             self.fixed.append(name)
         else:
             raise InputError(
-                f"example_inputs[{name!r}] is a {type(x).__name__}; pass tensors, plain settings, "
+                f"example_inputs[{name!r}] is of type {type(x).__name__}; pass tensors, plain settings, "
                 "or tuples, lists, dicts and dataclasses of them"
             )
         return x

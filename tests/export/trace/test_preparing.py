@@ -82,7 +82,7 @@ def test_arguments_and_results_that_are_no_tensors(tmp_path):
     assert "fixed arguments: mask=None; scale=3" in notes and any("count (int)" in note for note in notes)
     with load(tmp_path / "b", "cpu") as model:
         close(model.run(x=x[:1], rest_0=y[:1], memory_keys_0=z[:1])["values"], (x + y + z)[:1] * 3)
-    with pytest.raises(InputError, match="'mask'. is a object"):
+    with pytest.raises(InputError, match=r"'mask'\] is of type object"):
         Examples(ManyArguments(), example | {"mask": object()}, None)
 
 
