@@ -32,14 +32,15 @@ def from_tranception(repository: Repository) -> Decoder:
         raise InputError(f"{repository}: Tranception needs n_head to be a multiple of 4, not {theirs.n_head}")
     config = DecoderConfig(
         **gpt2_fields(theirs),
-        **({} if positions == "learned" else {"positions": "alibi", "alibi_groups": len(_KERNELS)}),
+        positions="learned" if positions == "learned" else "alibi",
+        alibi_groups=1 if positions == "learned" else len(_KERNELS),
         conv="depthwise" if convolves else "none",
         kernel_size=max(_KERNELS),
         vocab_size=theirs.vocab_size,
         max_length=theirs.n_positions,
         tie_head=theirs.tie_word_embeddings,
         head_bias=False,
-        eos_ids=[end for end in [theirs.eos_token_id] if isinstance(end, int) and end < theirs.vocab_size],
+        eos_ids=tuple(end for end in [theirs.eos_token_id] if isinstance(end, int) and end < theirs.vocab_size),
     )
     file = repository.file("model.safetensors") or repository.file("pytorch_model.bin")
     if file is None:
