@@ -10,6 +10,7 @@ from .options import (
     BundlePath,
     Device,
     Json,
+    KVType,
     Threads,
     app,
 )
@@ -22,6 +23,7 @@ def bench(
     backend: Annotated[BackendName, typer.Option(help="auto times each one that this machine has.")] = "auto",
     context: Annotated[int, typer.Option(min=1, help="Prompt tokens, up to the bundle's limit.")] = 128,
     tokens: Annotated[int, typer.Option(min=1, help="Decode steps after the prompt.")] = 64,
+    kv_dtype: KVType = None,
     as_json: Json = False,
     threads: Threads = None,
     device: Device = 0,
@@ -29,7 +31,7 @@ def bench(
     """Time prefill and decode, or a stateless model's run."""
     from mdha.runtime.engine.timing import time_backends
 
-    found = time_backends(bundle, backend, context, tokens, threads, device)
+    found = time_backends(bundle, backend, context, tokens, threads, device, kv_dtype)
     if as_json:
         print(json.dumps(found, indent=1))
         return

@@ -9,6 +9,7 @@ from .options import (
     Backend,
     BundlePath,
     Device,
+    KVType,
     Speculate,
     Threads,
     app,
@@ -27,6 +28,7 @@ def generate(
     seed: int | None = None,
     stop: Annotated[list[str] | None, typer.Option(help="End before this text. Repeat it for several.")] = None,
     speculate: Speculate = False,
+    kv_dtype: KVType = None,
     backend: Backend = "auto",
     threads: Threads = None,
     device: Device = 0,
@@ -35,7 +37,7 @@ def generate(
     from mdha.runtime import load
     from mdha.runtime.text.tokenizer import parse_ids
 
-    with load(bundle, backend, threads=threads, device=device, speculate=speculate) as model:
+    with load(bundle, backend, threads=threads, device=device, speculate=speculate, kv_dtype=kv_dtype) as model:
         model.engine.require_generator()
         given = prompt if model.engine.tokenizer else parse_ids(prompt)
         pieces = model.stream(

@@ -33,6 +33,10 @@ Heads = Annotated[int | None, typer.Option(min=1, help="For a labml-nn file whos
 Speculate = Annotated[
     bool, typer.Option("--speculate", help="Guess tokens from the context. The output stays the same.")
 ]
+KVType = Annotated[
+    Literal["fp16", "fp32"] | None,
+    typer.Option(help="The KV cache's type. [default: fp16 for int8 and int4 on mdha's kernels, else the bundle's]"),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Tolerances = Annotated[
     list[str] | None,

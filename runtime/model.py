@@ -1,7 +1,6 @@
 """A loaded bundle, as programs use it. The work is the engine's."""
 
 import os
-import weakref
 from collections import abc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,13 +11,13 @@ import numpy as np
 
 from mdha.errors import InputError
 
-from .backends import open_backend
+from .backends import KVType, open_backend
 from .backends.base import Backend
 from .bundle.files import Bundle, open_bundle
 from .engine.engine import Engine
 from .engine.request import FinishReason, Request, Update
 from .engine.sampler import SamplingParams
-from .state.pool import Slot
+from .state.slots import Slot
 
 Prompt = str | abc.Sequence[int] | np.ndarray
 
@@ -32,12 +31,14 @@ def load(
     state_bytes: int | None = None,
     prefix_cache_bytes: int = 0,
     speculate: bool = False,
+    kv_dtype: KVType | None = None,
 ) -> "Model":
     """Opens a bundle on "cpu", "cuda", "tensorrt" or, with "auto", the fastest of them that is ready.
 
     `state_bytes` bounds the memory of open sequences; by default it allows the bundle's `max_batch`
     of them. `prefix_cache_bytes` keeps the state of earlier prompts for reuse. `speculate` guesses
     tokens from the context and checks them in one step: the same output, sooner where it repeats the prompt.
+    `kv_dtype` is "fp16" or "fp32", the type of the KV cache.
     """
     sizes = {"threads": threads, "device": device, "state_bytes": state_bytes}
     for name, value in (sizes | {"prefix_cache_bytes": prefix_cache_bytes}).items():
@@ -45,7 +46,8 @@ def load(
         if value is not None and (not isinstance(value, int) or value < least):
             raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
     bundle = open_bundle(path)
-    return Model(bundle, open_backend(bundle, backend, device, threads), state_bytes, prefix_cache_bytes, speculate)
+    opened = open_backend(bundle, backend, device, threads, kv_dtype=kv_dtype)
+    return Model(bundle, opened, state_bytes, prefix_cache_bytes, speculate)
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,6 @@ class Sequence(_Closing):
 
     def __init__(self, engine: Engine, slot: Slot) -> None:
         self._engine, self._slot = engine, slot
-        self._release = weakref.finalize(self, engine.pool.release, slot)
 
     @property
     def length(self) -> int:
@@ -83,27 +84,23 @@ class Sequence(_Closing):
         return self._slot.length
 
     def feed(self, ids: Prompt) -> np.ndarray:
-        """Takes any number of new ids and returns the logits [vocab] after the last one."""
-        with self._engine.pool.lock:
-            if not self._release.alive:
-                raise InputError("this sequence is closed; open another with model.sequence()")
-            return np.asarray(self._engine.feed(self._slot, ids)[0])
+        """Takes any number of new ids, all or none, and returns the logits [vocab] after the last one."""
+        return self._engine.feed(self._slot, ids)
+
+    def fork(self) -> "Sequence":
+        """Another sequence, which starts from this one's state. Either may go on, or be closed."""
+        return Sequence(self._engine, self._engine.fork(self._slot))
 
     def close(self) -> None:
-        with self._engine.pool.lock:
-            self._release()
-            self._engine.pool.collect()
+        self._engine.release(self._slot)
 
 
 class Model(_Closing):
     """Made by `load`. Safe to share between threads. Returned arrays belong to the caller."""
 
     def __init__(self, bundle: Bundle, backend: Backend, *sizes: Any, **options: Any) -> None:
-        self.engine = engine = Engine(bundle, backend, *sizes, **options)
+        self.engine = Engine(bundle, backend, *sizes, **options)
         """For the server, the commands and the benchmarks. It may change between releases."""
-        self._bundle, self._backend, self._manifest = engine.bundle, engine.backend, engine.manifest
-        self._tokenizer, self._vocabulary, self._request = engine.tokenizer, engine.vocabulary, engine.request
-        self._decoding = lambda: engine.scheduler
 
     @property
     def backend(self) -> str:

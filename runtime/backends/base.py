@@ -1,7 +1,8 @@
 """What the rest of the runtime knows of a back end."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -31,14 +32,40 @@ class Bindings:
     """The back end's own."""
 
 
+class Segment(NamedTuple):
+    """One sequence's part of a packed step."""
+
+    slot: int
+    """Its index into each K and V."""
+    position: int
+    """How many tokens the slot holds already."""
+    tokens: Sequence[int]
+    logits: int
+    """For how many of the last tokens."""
+    read: int
+    start: int
+    """The convolution state is read from the place `read`, from this row on."""
+    write: int
+    keep: int
+    """The place `write` gets this many more rows in front, so that as many of the last tokens can be taken back."""
+    source_length: int = 0
+
+
 class Backend(ABC):
     """Runs a bundle's graphs on one device. One call at a time: callers hold a lock."""
 
     name: str
     manifest: Manifest
     memory: Memory
+    packed = False
+    """Whether its steps go through `run_packed`. Otherwise they are dense: `run` on a span of slots."""
+    tiled: Collection[str] = ()
+    """The state tensors that it stores as [heads, capacity / key_tile, head size, key_tile]."""
+    key_tile = 16
     ragged = False
-    """Whether one call can take several rows that have more than one new token."""
+    """Whether one dense call can take several rows that have more than one new token."""
+    most_idle_rows: float = math.inf
+    """Between two rows of a dense call. Past that, a second call is cheaper."""
     simulated = False
     """Whether fp16, bf16 or fp8 arithmetic is emulated in fp32."""
     reads_whole_window = True
@@ -51,7 +78,14 @@ class Backend(ABC):
 
     @abstractmethod
     def run(self, graph: str, arrays: Arrays, state: Bindings | None = None) -> dict[str, np.ndarray]:
-        """Returns new arrays with the outputs that are not state. The caller may refill `arrays` afterwards."""
+        """Returns the outputs that are not state. The caller may refill `arrays` afterwards.
+
+        They are new arrays, but a step's "logits" are valid only until the next call.
+        """
+
+    def run_packed(self, segments: Sequence[Segment], state: Bindings) -> dict[str, np.ndarray]:
+        """A step over all of the state. Each output has the segments' rows one after another."""
+        raise NotImplementedError
 
     @abstractmethod
     def close(self) -> None: ...
@@ -64,4 +98,4 @@ class Backend(ABC):
         return size
 
     def forget(self) -> None:  # noqa: B027
-        """The state has moved: drop whatever holds its old addresses."""
+        """The state is about to be freed: drop whatever holds its addresses."""

@@ -1,5 +1,6 @@
 """Back ends on onnxruntime: the tuned CPU path, and the canonical graph as it stands."""
 
+import math
 import os
 from collections.abc import Collection
 from typing import Any
@@ -21,6 +22,7 @@ from ..state.memory import HostMemory
 from .base import Arrays, Backend, Bindings
 
 _INLINE_BYTES, _FLOAT = 4096, int(ir.DataType.FLOAT)
+_KEPT_ROWS = 64
 
 
 class OnnxBackend(Backend):
@@ -35,8 +37,8 @@ class OnnxBackend(Backend):
         self._sessions: dict[str, Any] = {}
         self._constants: dict[str, Arrays] = {}
         self._outputs: dict[str, list[str]] = {}
-        # Bindings remember the place, not the array, which would keep a long chunk's logits alive.
-        self._logits, self._logits_place = np.empty((0, 0, 0), np.float32), (0, (0, 0))
+        self._logits = np.empty(max(_KEPT_ROWS, self.manifest.limits.max_batch) * self.manifest.vocab_size, np.float32)
+        self._logits_view = self._logits
         for name, spec in bundle.manifest.graphs.items():
             model = bundle.read_graph(name)
             self._constants[name] = self._lower(model)
@@ -69,29 +71,40 @@ class OnnxBackend(Backend):
             raise BackendError(f"onnxruntime could not run the graph: {brief(error)}") from None
 
     def _step(self, session: Any, names: list[str], arrays: Arrays, state: Bindings) -> dict[str, np.ndarray]:
-        """Binds only what has moved since the last step on this state."""
+        """Binds only what has moved since the last step on this state.
+
+        `bound` forgets an array before its binding changes, so an interrupt cannot leave the two at odds.
+        """
         if state.cache is None:
             state.cache = self._bind_state(session, state), {}
         binding, bound = state.cache
         for name, array in arrays.items():
             if name not in self._unread and (self._binding_copies or bound.get(name) is not array):
+                bound[name] = None
                 binding.bind_cpu_input(name, array)
                 bound[name] = array
-        if (rows := arrays["select"].shape) != self._logits_place[1]:
-            self._logits = np.empty((*rows, self.manifest.vocab_size), np.float32)
-            self._logits_place = self._logits.ctypes.data, rows
-        if bound.get("logits") is not self._logits_place:
-            binding.bind_output("logits", "cpu", 0, _FLOAT, self._logits.shape, self._logits_place[0])
-            bound["logits"] = self._logits_place
+        logits = self._logits_for((*arrays["select"].shape, self.manifest.vocab_size))
+        if bound.get("logits") is not logits:
+            bound["logits"] = None
+            binding.bind_output("logits", "cpu", 0, _FLOAT, logits.shape, logits.ctypes.data)
+            bound["logits"] = None if logits.base is None else logits  # A long chunk's are not kept alive.
         probes = names[1:]
         for name in probes:
             binding.bind_output(name)
         self._execute(session, binding)
-        outputs = {"logits": self._logits.copy()}
+        outputs = {"logits": logits}
         if probes:
             found = binding.get_outputs()[-len(probes) :]
             outputs |= {name: x.numpy().copy() for name, x in zip(probes, found, strict=True)}
         return outputs
+
+    def _logits_for(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Where a step's logits go: the same buffer each time, unless they are many."""
+        if self._logits_view.shape != shape:
+            if math.prod(shape) > self._logits.size:
+                return np.empty(shape, np.float32)
+            self._logits_view = self._logits[: math.prod(shape)].reshape(shape)
+        return self._logits_view
 
     def _bind_state(self, session: Any, state: Bindings) -> Any:
         binding = session.io_binding()
@@ -113,6 +126,7 @@ class OnnxBackend(Backend):
 class CpuBackend(OnnxBackend):
     name = "cpu"
     reads_whole_window = False
+    most_idle_rows = 4  # A row costs its attention and its share of each product, and a call costs the weights' read.
 
     def _lower(self, model: ir.Model) -> Arrays:
         arena = None if native.why_unavailable() else native.Arena()
@@ -143,16 +157,18 @@ def session_options(model: ir.Model, folder: os.PathLike[str], threads: int | No
     """Options that let onnxruntime find the model's weights, on disk in `folder` or in memory."""
     options = ort.SessionOptions()
     options.log_severity_level = 4  # Its failures reach us as exceptions.
-    options.intra_op_num_threads = threads or _default_threads()
+    options.intra_op_num_threads = threads or default_threads()
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     # Otherwise onnxruntime quantises activations wherever it sees Q/DQ weights, unasked.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     return options
 
 
-def _default_threads() -> int:
-    """0 is onnxruntime's one per physical core, which ignores the process's CPU affinity."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+def default_threads() -> int:
+    """0 is onnxruntime's one per physical core, which ignores the process's CPU affinity and its container's quota."""
+    from loky import cpu_count
+
+    allowed = int(cpu_count())
     return allowed if allowed < (os.cpu_count() or 0) else 0
 
 

@@ -72,8 +72,9 @@ class TensorRTBackend(Backend):
         return max(least, 1 << (size - 1).bit_length()) if self._graphs else size
 
     def forget(self) -> None:
-        for runner in self._runners.values():
-            runner.drop_graphs()
+        with self._gpu.current():
+            for runner in self._runners.values():
+                runner.drop_graphs()
 
     def close(self) -> None:
         """Contexts go before their engine, and engines before their runtime."""

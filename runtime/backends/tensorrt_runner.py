@@ -51,10 +51,13 @@ class Runner:
         self._host = self._device = Buffer(0, 0)
         self._scratch = gpu.allocate(engine.device_memory_size_v2)
         self._cache: Any = None
+        self._enqueued = False
         self._configs = [self._config(profile) for profile in range(engine.num_optimization_profiles)]
         self._contexts = [self._context(profile) for profile in range(engine.num_optimization_profiles)]
 
     def run(self, arrays: Arrays, state: Bindings | None) -> dict[str, np.ndarray]:
+        if self._enqueued:  # An interrupted call is still on the stream, and would read the inputs of this one.
+            self._gpu.synchronise()
         decoding = state is not None and arrays["tokens"].shape[1] == 1
         key = (state, *(array.shape for array in arrays.values()))
         call, capture = self._captured.get(key), False
@@ -66,11 +69,13 @@ class Runner:
             call = self._prepare(context, arrays, state)
         for name, array in arrays.items():
             call.inputs[name].host[...] = array
+        self._enqueued = True
         if call.graph is not None:
             self._gpu.call("cudaGraphLaunch", call.graph, self._gpu.stream)
         else:
             self._enqueue(call)
         self._gpu.synchronise()
+        self._enqueued = False
         results = {name: staged.host.copy() for name, staged in call.outputs.items()}
         if capture:  # It has now run once uncaptured, as TensorRT requires.
             self._record(key, call)
@@ -136,9 +141,9 @@ class Runner:
     def _reserve(self, size: int) -> None:
         if size > self._device.size:
             self.drop_graphs()
-            self._gpu.free(self._host)
-            self._gpu.free(self._device)
-            self._host = self._device = Buffer(0, 0)
+            old, self._device = (self._host, self._device), Buffer(0, 0)
+            for buffer in old:
+                self._gpu.free(buffer)
             size = 1 << (size - 1).bit_length()
             self._host = self._gpu.allocate_pinned(size)
             self._device = self._gpu.allocate(size)
@@ -171,7 +176,7 @@ class Runner:
         if len(self._captured) > MAX_GRAPHS:
             oldest, evicted = self._captured.popitem(last=False)
             gpu.call("cudaGraphExecDestroy", evicted.graph)
-            del self._seen[oldest]
+            self._seen.pop(oldest, None)
 
 
 def _size(tensors: Iterable[tuple[tuple[int, ...], np.dtype]]) -> int:

@@ -1,26 +1,32 @@
 """A loaded bundle at work. `Model`, the commands and the server are all thin clients of it."""
 
+import itertools
+import os
 import threading
 import weakref
-from collections import deque
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mdha.errors import InputError
+from mdha.errors import BackendError, InputError
 
 from ..backends.base import Backend
 from ..bundle.files import Bundle
 from ..inputs.arrays import checked
 from ..parity.cases import load_cases
-from ..state.pool import Pool, Slot
+from ..state.pool import Pool
+from ..state.prefix_cache import PrefixCache
+from ..state.slots import Feed, Slot
 from ..text.detokenizer import TextStream
 from ..text.tokenizer import ContextLengthError, Vocabulary, open_tokenizer
 from .request import Request, Update
-from .sampler import NonFiniteError, SamplingParams
+from .sampler import NonFiniteError, SamplingParams, ids_without_text
 from .scheduler import Scheduler
+from .speculation import MAX_DRAFT
+
+_CLOSED = "the model is closed; load it again"
 
 
 class Stats(NamedTuple):
@@ -43,24 +49,29 @@ class Engine:
     ) -> None:
         self.bundle, self.backend, self.manifest = bundle, backend, bundle.manifest
         self._scheduler: Scheduler | None = None
-        self._lock = threading.RLock()
+        self._lock, self._forked = threading.RLock(), False
         text, length = self.manifest.text, self.manifest.limits.max_length or 0
         self.tokenizer = open_tokenizer(bundle.file("tokenizer.json"))
         self.vocabulary = Vocabulary(self.manifest.vocab_size, length, self.tokenizer)
         self._sources = Vocabulary((text and text.source_vocab_size) or self.vocabulary.size, length, self.tokenizer)
         if self.manifest.generates:
+            self._banned = ids_without_text(self.tokenizer, self.vocabulary.size, text.eos_ids if text else ())
+            # An encoder-decoder's state depends on its source, so its prefixes are never shared.
+            cached = prefix_cache_bytes if self.manifest.kind == "decoder" else 0
             try:
-                self._scheduler = Scheduler(Pool(backend, state_bytes), prefix_cache_bytes, speculate)
-            except InputError:
+                pool = Pool(backend, state_bytes, cache_bytes=cached, max_draft=MAX_DRAFT if speculate else 0)
+            except BaseException:
                 backend.close()
                 raise
-            self._lock = self._scheduler.pool.lock
-        self._close = weakref.finalize(self, _close, self._lock, self._scheduler, backend)
+            self._scheduler = Scheduler(pool, PrefixCache(pool, cached) if cached else None, speculate)
+        self._close = weakref.finalize(self, _close, self._scheduler, backend)
         self._close.atexit = False
+        _engines.add(self)
 
     def close(self) -> None:
         """Ends every request, and frees the memory now."""
-        self._close()
+        with self._lock:
+            self._close()
 
     @property
     def scheduler(self) -> Scheduler:
@@ -132,9 +143,9 @@ class Engine:
             raise ContextLengthError(message, limit)
         if params.stop and self.tokenizer is None:
             raise InputError("this bundle has no tokenizer, so stop strings cannot be matched")
-        text = TextStream(self.tokenizer, context, params.stop) if self.tokenizer else None
+        text = partial(TextStream, self.tokenizer, context, params.stop) if self.tokenizer else None
         room = min(params.max_tokens, limit - len(ids))
-        return Request(ids, source, params, room, frozenset(tokens.eos_ids), text)
+        return Request(ids, source, params, room, frozenset(tokens.eos_ids), text, banned=self._banned)
 
     def submit(self, request: Request) -> None:
         """Queues it, without waiting for a step. Its listener hears of each token, and of its end."""
@@ -147,27 +158,28 @@ class Engine:
     def tick(self) -> None:
         """One step for all requests. Errors go to the listeners of the requests that they end."""
         scheduler = self.scheduler
-        try:
-            scheduler.tick()
-        except Exception as error:  # Whatever it was, nobody may be left waiting.
-            scheduler.fail(error)
+        with self._lock:
+            try:
+                self._require_usable()
+                scheduler.tick()
+            except Exception as error:  # Whatever it was, nobody may be left waiting.
+                scheduler.fail(error)
 
     def follow(self, requests: list[Request]) -> Iterator[tuple[Request, Update]]:
-        """Submits the requests and ticks until they end. Other threads' ticks move them on too."""
-        inbox, unfinished = deque[tuple[Request, Update]](), len(requests)
+        """Submits the requests, and yields all of each one's updates in turn. Other threads' ticks move them on too."""
         try:
             for request in requests:
-                request.listener = lambda update, request=request: inbox.append((request, update))  # type: ignore[misc]
                 self.submit(request)
-            while unfinished:
-                with self._lock:
-                    while not inbox:
+            for request in requests:
+                for seen in itertools.count():
+                    while len(request.updates) == seen:
                         self.tick()
-                request, update = inbox.popleft()
-                if update.error is not None:
-                    raise update.error
-                unfinished -= update.last
-                yield request, update
+                    update = request.updates[seen]
+                    if update.error is not None:
+                        raise update.error
+                    yield request, update
+                    if update.last:
+                        break
         finally:
             for request in requests:
                 self.cancel(request)
@@ -176,25 +188,35 @@ class Engine:
 
     def open(self, source: Any = None) -> Slot:
         """An empty sequence. An encoder-decoder needs the `source` that it decodes from."""
-        scheduler = self.scheduler
+        pool = self.pool
         if (source is None) == (self.manifest.kind == "encoder_decoder"):
             raise InputError("pass source= for an encoder-decoder, and only for one")
         ids = None if source is None else self._sources.ids(source)
         with self._lock:
-            scheduler.collect()
-            while scheduler.running and scheduler.pool.in_use == scheduler.pool.max_slots:
-                self.tick()  # Generations end by themselves, so their slots are worth waiting for.
-            return scheduler.pool.acquire(ids)
+            self._wait_for_a_slot()
+            return pool.acquire(ids)
+
+    def fork(self, slot: Slot) -> Slot:
+        with self._lock:
+            self._require_usable(slot)
+            self._wait_for_a_slot()
+            return self.pool.fork(slot)
 
     def feed(self, slot: Slot, ids: Any, every: bool = False) -> np.ndarray:
-        """The logits [n, vocab] after the last of `ids`, or after `every` one."""
-        pool = self.pool
-        tokens = self.vocabulary.ids(ids, add_special_tokens=not slot.length)
-        chunks = [tokens[start : start + pool.max_chunk] for start in range(0, len(tokens), pool.max_chunk)]
+        """The logits [vocab] after the last of `ids`, or [len(ids), vocab] after `every` one. It takes all or none."""
+        pool, tokens = self.pool, self.vocabulary.ids(ids, add_special_tokens=not slot.mark.length)
+        feed = Feed(slot, tokens, len(tokens) if every else 1)
         with self._lock:
+            self._require_usable(slot)
             pool.check_room(slot, len(tokens))
-            found = [pool.step([slot], [c], [len(c) if every else 1])[0]["logits"] for c in chunks]
-        return np.concatenate(found) if every else found[-1]
+            pool.run([feed])
+            logits = feed.outputs["logits"] if every else feed.outputs["logits"][0]
+            logits = logits if logits.base is None else logits.copy()
+            pool.commit(feed)
+        return logits
+
+    def release(self, slot: Slot) -> None:
+        self.pool.release(slot)
 
     def logits(self, ids: Any, source: Any = None) -> np.ndarray:
         with self._lock:
@@ -202,8 +224,15 @@ class Engine:
             try:
                 return self.feed(slot, ids, every=True)
             finally:
-                self.pool.release(slot)
-                self.pool.collect()
+                self.release(slot)
+
+    def _wait_for_a_slot(self) -> None:
+        """Generations end by themselves, so their slots are worth waiting for."""
+        self._require_usable()
+        scheduler = self.scheduler
+        scheduler.collect()
+        while scheduler.running and scheduler.pool.in_use == scheduler.pool.max_slots:
+            self.tick()
 
     # Stateless models
 
@@ -212,14 +241,44 @@ class Engine:
             raise InputError("this bundle decodes with state; use generate, logits or sequence instead of run")
         inputs = checked(self.manifest, arrays)
         with self._lock:
-            if not self._close.alive:
-                raise InputError("the model is closed; load it again")
+            self._require_usable()
             return self.backend.run("model", inputs)
 
+    def _require_usable(self, slot: Slot | None = None) -> None:
+        if self._forked:
+            raise BackendError(
+                "this process was forked while the model was running or on a GPU; "
+                "load it after the fork, or start processes with spawn"
+            )
+        if slot is not None and slot.closed:
+            raise InputError("this sequence is closed; open another with model.sequence()")
+        if not self._close.alive:
+            raise InputError(_CLOSED)
 
-def _close(lock: "threading.RLock", scheduler: Scheduler | None, backend: Backend) -> None:
-    with lock:
-        if scheduler is not None:
-            scheduler.close()
-            scheduler.pool.close()
-        backend.close()
+    def _after_fork(self) -> None:
+        """In the child. The other threads are gone, perhaps from inside the back end, and a GPU stays the parent's."""
+        idle = self._lock.acquire(blocking=False)
+        if idle:
+            self._lock.release()
+        if not idle or self.backend.identity is not None:
+            self._lock, self._forked = threading.RLock(), True
+            self._close.detach()
+
+
+def _close(scheduler: Scheduler | None, backend: Backend) -> None:
+    if scheduler is not None:
+        scheduler.fail(InputError(_CLOSED))
+        if scheduler.cache is not None:
+            scheduler.cache.clear()
+        scheduler.pool.close()
+    backend.close()
+
+
+def _after_fork() -> None:
+    for engine in _engines:
+        engine._after_fork()
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,13 +1,13 @@
 """One generation: its prompt, its choices so far, and who is listening."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
 from ..text.detokenizer import TextStream
-from .sampler import Sampler, SamplingParams, likeliest, log_sum_exp
+from .sampler import Sampler, SamplingParams
 
 FinishReason = Literal["stop", "length"]
 
@@ -36,38 +36,67 @@ class Request:
     room: int
     """How many tokens it may generate."""
     eos_ids: frozenset[int]
-    text: TextStream | None
-    listener: Callable[[Update], None] = lambda update: None
+    open_text: Callable[[], TextStream] | None
+    listener: Callable[[Update], None] | None = None
     """Called on whichever thread runs the scheduler. It must not block."""
+    banned: np.ndarray | None = None
+    """True for the ids that it must never choose."""
+    updates: list[Update] = field(default_factory=list)
+    """All that has happened. The fields below follow from it."""
     generated: list[int] = field(default_factory=list)
-    cached_tokens: int = 0
     done: bool = False
+    cached_tokens: int = 0
     cancelled: bool = False
 
     def __post_init__(self) -> None:
-        self._sample = Sampler(self.settings)
+        self._sampler = Sampler(self.settings, self.banned)
+        self._text = self.open_text() if self.open_text else None
 
-    def advance(self, logits: np.ndarray) -> int:
-        """Chooses the next token from `logits` and tells the listener."""
-        token = self._sample(logits)
-        self.generated.append(token)
-        update = Update(token)
-        if self.settings.logprobs is not None:
-            logprobs = logits - log_sum_exp(logits)
-            update.logprob = float(logprobs[token])
-            update.alternatives = {int(i): float(logprobs[i]) for i in likeliest(logits, self.settings.logprobs)}
-        ended = token in self.eos_ids
-        if self.text is not None and not ended:
-            update.text = self.text.push(token)
-            ended = self.text.stopped
-        if ended or len(self.generated) == self.room:
-            if self.text is not None:
-                update.text += self.text.flush()
-                ended = ended or self.text.stopped
-            update.finish_reason = "stop" if ended else "length"
-        self.tell(update)
-        return token
+    def choose(self, logits: np.ndarray, draft: Sequence[int] = ()) -> list[Update]:
+        """A token from each row of `logits`, for as long as they are those of the `draft`. It changes nothing."""
+        chosen = []
+        for index in range(len(draft) + 1):
+            row = logits[index]
+            try:
+                update = Update(token := self._sampler(row, len(self.generated) + index))
+                if self.settings.logprobs is not None:
+                    update.logprob, update.alternatives = self._sampler.logprobs(row, token)
+            except Exception as error:  # It ends this request, and no other.
+                return [*chosen, Update(error=error)]
+            chosen.append(update)
+            if index < len(draft) and token != draft[index]:
+                break
+        return chosen
 
-    def tell(self, update: Update) -> None:
+    def accept(self, update: Update) -> None:
+        """Adds a chosen token's text and whether it is the last, and tells the listener."""
+        if update.token is not None:
+            try:
+                self._describe(update, update.token)
+                self.generated.append(update.token)
+            except Exception as error:
+                update = Update(error=error)
+        self.updates.append(update)
         self.done = update.last
-        self.listener(update)
+        if self.listener is not None:
+            self.listener(update)
+
+    def recover(self) -> None:
+        """Undoes an `accept` that was interrupted before its update was recorded."""
+        self.generated[:] = [update.token for update in self.updates if update.token is not None]
+        self.done = bool(self.updates) and self.updates[-1].last
+        if self.open_text and not self.done:
+            self._text = self.open_text()
+            for token in self.generated:
+                self._text.push(token)
+
+    def _describe(self, update: Update, token: int) -> None:
+        ended, text = token in self.eos_ids, self._text
+        if text is not None and not ended:
+            update.text = text.push(token)
+            ended = text.stopped
+        if ended or len(self.generated) + 1 == self.room:
+            if text is not None:
+                update.text += text.flush()
+                ended = ended or text.stopped
+            update.finish_reason = "stop" if ended else "length"

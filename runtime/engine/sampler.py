@@ -1,11 +1,14 @@
 """Choosing the next token."""
 
 import math
+import secrets
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from mdha.errors import BackendError, InputError
 
@@ -40,7 +43,8 @@ class SamplingParams:
         return cls(max_tokens, **options)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "stop", stop_strings(self.stop))
+        stop: Any = () if self.stop is None else self.stop
+        object.__setattr__(self, "stop", tuple(stop) if isinstance(stop, list | tuple | set) else (stop,))
 
         def require(name: str, kind: type, low: float, high: float, wanted: str) -> None:
             value = getattr(self, name)
@@ -60,24 +64,23 @@ class SamplingParams:
             raise InputError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
 
 
-def stop_strings(stop: Any) -> tuple[str, ...]:
-    """None, one string or several, as `SamplingParams` takes and checks them."""
-    return () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
-
-
 class Sampler:
-    """One request's choices. It has its own generator, so a seed means the same in any batch."""
+    """One request's choices. Each place has its own random number, so a seed means the same in any batch, and a
+    choice that is made again comes out the same. `banned` is True for the ids that it never chooses.
+    """
 
-    def __init__(self, settings: SamplingParams) -> None:
-        self._settings = settings
-        if settings.temperature:
-            self._random = np.random.default_rng(None if settings.seed is None else int(settings.seed) % 2**64)
+    def __init__(self, settings: SamplingParams, banned: np.ndarray | None = None) -> None:
+        self._settings, self._banned, self._draws = settings, banned, np.empty(0)
+        self._seed = secrets.randbits(128) if settings.seed is None else int(settings.seed) % 2**64
 
-    def __call__(self, logits: np.ndarray) -> int:
-        best = int(logits.argmax())  # argmax returns the first NaN, if there is one
+    def __call__(self, logits: np.ndarray, place: int) -> int:
+        """The token that follows `place` generated ones."""
+        settings, best = self._settings, int(logits.argmax())  # argmax returns the first NaN, if there is one
+        if self._banned is not None and (settings.temperature or self._banned[best]):
+            logits = self._allowed(logits)
+            best = int(logits.argmax())
         if not math.isfinite(logits.item(best)):
             raise NonFiniteError("the model's logits are not finite; run `mdha verify`, or use a wider precision")
-        settings = self._settings
         if settings.temperature == 0:
             return best
         ids = np.arange(len(logits))
@@ -93,7 +96,27 @@ class Sampler:
             order = order[: np.searchsorted(weights[order].cumsum(), settings.top_p * total) + 1]
             ids, weights = ids[order], weights[order]
         edges = weights.cumsum()
-        return int(ids[np.searchsorted(edges, self._random.random() * edges[-1], side="right")])
+        if place >= len(self._draws):
+            self._draws = np.random.default_rng(self._seed).random(2 * place + 64)
+        return int(ids[np.searchsorted(edges, self._draws[place] * edges[-1], side="right")])
+
+    def logprobs(self, logits: np.ndarray, token: int) -> tuple[float, dict[int, float]]:
+        """The model's own, of `token` and of the likeliest ids that could have been chosen."""
+        total, allowed = log_sum_exp(logits)[0], self._allowed(logits)
+        others = [int(i) for i in likeliest(allowed, self._settings.logprobs or 0) if allowed[i] > -np.inf]
+        return float(logits[token] - total), {i: float(logits[i] - total) for i in others}
+
+    def _allowed(self, logits: np.ndarray) -> np.ndarray:
+        return logits if self._banned is None else np.where(self._banned, -np.inf, logits)
+
+
+def ids_without_text(tokenizer: Tokenizer | None, vocab_size: int, eos_ids: Collection[int]) -> np.ndarray | None:
+    """True for the ids that only pad the model's vocabulary, or None if there are none. End ids need no text."""
+    if tokenizer is None:
+        return None
+    banned = np.ones(vocab_size, bool)
+    banned[[i for i in (*tokenizer.get_vocab().values(), *eos_ids) if i < vocab_size]] = False
+    return banned if banned.any() else None
 
 
 def log_sum_exp(logits: np.ndarray) -> np.ndarray:

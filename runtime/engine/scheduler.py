@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mdha.errors import BackendError, InputError, MdhaError
+from mdha.errors import BackendError, MdhaError
 
-from ..state.pool import Pool, Slot, Snapshot
+from ..state.pool import Pool
 from ..state.prefix_cache import BLOCK, PrefixCache
+from ..state.slots import Feed, Slot
 from .request import Request, Update
 from .speculation import Drafter
 
@@ -20,23 +21,29 @@ class _Running:
     request: Request
     slot: Slot
     tokens: list[int]
-    """The prompt and what was generated. The slot holds the first `slot.length` of them."""
+    """The prompt and what was generated, as of the last `catch_up`. The slot holds the first `slot.length`."""
     fork: int = 0
+    logits: np.ndarray | None = None
+    """After the prompt, if the prefix cache held all of it."""
     drafter: Drafter = field(default_factory=Drafter)
-    draft: list[int] = field(default_factory=list)
-    """Guessed tokens that this step feeds after the real ones."""
+
+    def catch_up(self) -> list[int]:
+        self.tokens += self.request.generated[len(self.tokens) - len(self.request.prompt) :]
+        return self.tokens
 
 
 class Scheduler:
-    """Any thread may `submit`, `cancel` or `tick`. A tick moves every request on, whoever runs it."""
+    """Any thread may `submit` or `cancel`. The other methods need the engine's lock.
 
-    def __init__(self, pool: Pool, prefix_cache_bytes: int = 0, speculate: bool = False) -> None:
-        self.pool, self._speculate = pool, speculate
-        # An encoder-decoder's state depends on its source, so its prefixes are never shared.
-        shares = prefix_cache_bytes and pool.backend.manifest.kind == "decoder"
-        self.cache = PrefixCache(pool, prefix_cache_bytes) if shares else None
+    A request takes its token before its slot takes the step. If an interrupt falls between the two, the slot is
+    merely behind, and the next step feeds it what it lacks.
+    """
+
+    def __init__(self, pool: Pool, cache: PrefixCache | None, speculate: bool) -> None:
+        self.pool, self.cache, self._speculate = pool, cache, speculate
         self.waiting: deque[Request] = deque()
-        self.running: list[_Running] = []
+        self.running: dict[Request, _Running] = {}
+        self._ended = self._ticking = False
 
     def submit(self, request: Request) -> None:
         self.waiting.append(request)
@@ -44,134 +51,132 @@ class Scheduler:
     def cancel(self, request: Request) -> None:
         """Takes effect at the next tick, or at `collect`."""
         request.cancelled = True
-
-    def collect(self) -> None:
-        """Frees the slots of requests that have ended."""
-        with self.pool.lock:
-            for run in [run for run in self.running if run.request.done or run.request.cancelled]:
-                self.running.remove(run)
-                self.pool.release(run.slot)
-            for request in self.waiting.copy() if self.waiting else ():
-                if request.cancelled:
-                    self.waiting.remove(request)
-            self.pool.collect()
+        self._ended = True
 
     def tick(self) -> None:
         """One step: a token for each request that is decoding, and up to a chunk of prompt tokens."""
-        with self.pool.lock:
-            self.collect()
-            self._admit()
-            if plan := self._plan():
-                self._step(plan)
-            if any(run.request.done for run in self.running):
-                self.collect()
+        if self._ticking:  # The last one was interrupted.
+            for request in self.running:
+                request.recover()
+        self._ticking = True
+        plan = self._schedule()
+        if self._run(plan):
+            chosen = [self._sample(run, feed) for run, feed in plan]
+            for (run, feed), updates in zip(plan, chosen, strict=True):
+                self._update(run, feed, updates)
+        self.collect()
+        self._ticking = False
+
+    def collect(self) -> None:
+        """Frees the slots of requests that have ended."""
+        if self._ended:
+            self._ended = False
+            for request in [request for request in self.running if request.done or request.cancelled]:
+                self.pool.release(self.running.pop(request).slot)
+            for request in self.waiting.copy():
+                if request.done or request.cancelled:
+                    self.waiting.remove(request)
 
     def fail(self, error: Exception) -> None:
         """Ends every request with `error`."""
-        with self.pool.lock:
-            while self.waiting:
-                self.waiting.popleft().tell(Update(error=error))
-            while self.running:
-                run = self.running.pop()
-                self.pool.release(run.slot)
-                if not run.request.done:
-                    run.request.tell(Update(error=error))
+        for request in [*self.running, *self.waiting.copy()]:
+            if not request.done:
+                request.accept(Update(error=error))
+        self._ended = True
+        self.collect()
 
-    def close(self) -> None:
-        with self.pool.lock:
-            self.fail(InputError("the model is closed; load it again"))
-            if self.cache is not None:
-                self.cache.clear()
-
-    def _step(self, plan: dict[_Running, list[int]]) -> None:
-        saved: dict[_Running, Snapshot] = {}
-        try:
-            for run in (run for run in plan if run.draft):
-                saved[run] = self.pool.save(run.slot, run.slot.length)  # With no K/V, only the convolution state.
-            counts = [1 + len(run.draft) for run in plan]
-            outputs = self.pool.step([run.slot for run in plan], list(plan.values()), counts)
-            for run, output in zip(plan, outputs, strict=True):
-                self._advance(run, output["logits"], saved.get(run))
-        except BaseException as caught:
-            # Some rows may have moved on and lost their logits, so none of them can continue.
-            error = (
-                caught if isinstance(caught, Exception) else BackendError("a step shared with this one was interrupted")
-            )
-            for run in (run for run in plan if not run.request.done):
-                run.request.tell(Update(error=error))
-            if error is not caught:
-                raise
-        finally:
-            for snapshot in saved.values():
-                self.pool.discard(snapshot)
-
-    def _admit(self) -> None:
-        # With nothing running no slot will come free, so `acquire` is left to say that all are taken.
-        while self.waiting and (self.pool.in_use < self.pool.max_slots or not self.running):
-            request = self.waiting.popleft()
-            if not request.room:
-                request.tell(Update(finish_reason="length"))
+    def _schedule(self) -> list[tuple[_Running, Feed]]:
+        self.collect()
+        if self.waiting:
+            self._admit()
+        plan, chunk = [], self.pool.max_chunk
+        budget = chunk
+        for request, run in self.running.items():
+            if request.done or request.cancelled:
+                self._ended = True
                 continue
-            try:
-                run = _Running(request, self.pool.acquire(request.source), list(request.prompt))
-                self.running.append(run)
-                if self.cache is not None:
-                    hit = self.cache.restore(run.slot, request.prompt)
-                    run.fork, request.cached_tokens = hit.fork, run.slot.length
-                    if hit.logits is not None:
-                        self._advance(run, hit.logits[None])
-            except MdhaError as error:
-                request.tell(Update(error=error))
-
-    def _plan(self) -> dict[_Running, list[int]]:
-        plan, budget = {}, self.pool.max_chunk
-        for run in self.running:
-            start, stop = run.slot.length, len(run.tokens)
-            if run.request.done:
-                continue
-            if not run.request.generated:
+            tokens, start = run.catch_up(), run.slot.mark.length
+            stop, draft = min(len(tokens), start + chunk), []
+            if start < len(request.prompt):
                 # A chunk waits rather than shrinks, so its cuts do not depend on the other requests.
-                stop = min(stop, start + self.pool.max_chunk)
                 if self.cache is not None:
                     stop = min(stop, start - start % BLOCK + BLOCK, run.fork if run.fork > start else stop)
                 if stop - start > budget:
                     continue
                 budget -= stop - start
-            run.draft = []
-            # A draft makes a step of its own, which pays only while there is nobody to share one with.
-            if self._speculate and run.request.generated and stop - start == 1 and len(self.running) == 1:
-                room = min(run.request.room - len(run.request.generated), self.pool.max_chunk - 1)
-                run.draft = run.drafter.draft(run.tokens, room - 1)
-            plan[run] = run.tokens[start:stop] + run.draft
+            elif self._speculate and stop - start == 1:
+                draft = self._draft(run)
+            plan.append((run, Feed(run.slot, tokens[start:stop] + draft, 1 + len(draft), len(draft))))
         return plan
 
-    def _advance(self, run: _Running, logits: np.ndarray, before: Snapshot | None = None) -> None:
-        """`logits` has a row for the last real token, and one for each token of the draft."""
-        request, known = run.request, len(run.tokens)
-        prefilling = not request.generated
-        if prefilling:
-            self._remember(run, logits[0])
-        if run.slot.length < known:
-            return
-        try:
-            for row, guess in zip(logits, [*run.draft, None], strict=True):
-                run.tokens.append(request.advance(row))
-                if request.done or run.tokens[-1] != guess:
-                    break
-        except MdhaError as error:
-            request.tell(Update(error=error))
-            return
-        if before is not None:
-            run.drafter.learn(len(run.draft), len(run.tokens) - known - 1, len(run.tokens))
-        if before is not None and run.slot.length >= len(run.tokens):
-            # The state has seen a wrong guess. It goes back to before the step, and the accepted tokens
-            # ride along with the next one, which brings it to exactly the last of them.
-            self.pool.restore(run.slot, before)
-        elif request.done and not prefilling:
-            self._remember(run, logits[-1])
+    def _admit(self) -> None:
+        # With nothing running no slot will come free, so `acquire` is left to say that all are taken.
+        while self.waiting and (self.pool.in_use < self.pool.max_slots or not self.running):
+            request = self.waiting[0]  # It leaves the queue last, so that an interrupt cannot lose it.
+            if not (request.done or request.cancelled or request in self.running):
+                try:
+                    self._start(request)
+                except MdhaError as error:
+                    request.accept(Update(error=error))
+            self.waiting.popleft()
 
-    def _remember(self, run: _Running, logits: np.ndarray) -> None:
-        if self.cache is not None and math.isfinite(logits.sum()):
-            # A device with no room for a snapshot loses the cache entry, not the request.
-            with suppress(BackendError):
-                self.cache.save(run.slot, run.tokens, logits)
+    def _start(self, request: Request) -> None:
+        if not request.room:
+            request.accept(Update(finish_reason="length"))
+            return
+        run = _Running(request, self.pool.acquire(request.source), list(request.prompt))
+        try:
+            if self.cache is not None:
+                run.logits, run.fork = self.cache.restore(run.slot, request.prompt)
+                request.cached_tokens = run.slot.length
+            self.running[request] = run
+        except MdhaError:
+            self.pool.release(run.slot)
+            raise
+
+    def _draft(self, run: _Running) -> list[int]:
+        request, backend = run.request, self.pool.backend
+        room = min(request.room - len(request.generated), self.pool.max_chunk - 1)
+        draft = run.drafter.draft(run.tokens, room - 1)
+        # Elsewhere a draft takes a call of its own, which must promise as many tokens as a shared one.
+        return draft if backend.packed or backend.ragged or len(draft) >= len(self.running) else []
+
+    def _run(self, plan: list[tuple[_Running, Feed]]) -> bool:
+        """A step that fails ends the requests in it, since it would only fail again."""
+        try:
+            if feeds := [feed for _, feed in plan if feed.tokens]:
+                self.pool.run(feeds)
+        except Exception as error:
+            self._ended = True
+            for run, _ in plan:
+                run.request.accept(Update(error=error))
+            return False
+        return True
+
+    def _sample(self, run: _Running, feed: Feed) -> list[Update]:
+        real = len(feed.tokens) - feed.draft
+        if run.slot.mark.length + real < len(run.tokens):
+            return []
+        logits = feed.outputs["logits"] if real else run.logits
+        assert logits is not None
+        return run.request.choose(logits, feed.tokens[real:])
+
+    def _update(self, run: _Running, feed: Feed, updates: list[Update]) -> None:
+        """The only place where a request or its state moves on."""
+        request, slot, accepted = run.request, run.slot, 0
+        for accepted, update in enumerate(updates):  # noqa: B007
+            request.accept(update)
+            if request.done:
+                self._ended = True
+                break
+        if not feed.tokens:
+            return
+        before = slot.mark.length
+        self.pool.commit(feed, feed.draft - accepted)
+        if feed.draft:
+            run.drafter.learn(feed.draft, accepted, len(run.tokens) + accepted + 1)
+        if self.cache is not None and slot.length > before and (request.done or before < len(request.prompt)):
+            logits = feed.outputs["logits"][accepted]
+            if math.isfinite(logits.sum()):
+                with suppress(BackendError):  # That loses the cache entry, not the request.
+                    self.cache.save(slot, run.catch_up(), logits)

@@ -1,6 +1,7 @@
 """Guessing a sequence's next tokens from where its last few came before."""
 
-_MATCH, _FIRST_LENGTH, _MAX_LENGTH, _MAX_REST = 3, 3, 10, 128
+MAX_DRAFT = 10
+_MATCH, _FIRST_LENGTH, _MAX_REST = 3, 3, 128
 
 
 class Drafter:
@@ -20,6 +21,6 @@ class Drafter:
         return tokens[start : start + max(0, min(most, self._length))]
 
     def learn(self, drafted: int, accepted: int, length: int) -> None:
-        self._length = min(2 * self._length, _MAX_LENGTH) if accepted == drafted else _FIRST_LENGTH
+        self._length = min(2 * self._length, MAX_DRAFT) if accepted == drafted else _FIRST_LENGTH
         self._failures = 0 if accepted else self._failures + 1
         self._resume = length + (min(4**self._failures, _MAX_REST) if self._failures else 0)

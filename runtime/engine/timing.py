@@ -11,7 +11,7 @@ import numpy as np
 
 from mdha.errors import UnavailableError
 
-from ..backends import NAMES, open_backend
+from ..backends import NAMES, KVType, open_backend
 from ..bundle.files import open_bundle
 from ..parity.cases import load_cases
 from .engine import Engine
@@ -20,14 +20,20 @@ _ROUNDS = 5
 
 
 def time_backends(
-    path: str | os.PathLike[str], backend: str, context: int, tokens: int, threads: int | None, device: int
+    path: str | os.PathLike[str],
+    backend: str,
+    context: int,
+    tokens: int,
+    threads: int | None,
+    device: int,
+    kv_dtype: KVType | None = None,
 ) -> dict[str, Any]:
     """Medians of five rounds at batch 1, after one to warm up."""
     bundle = open_bundle(path)
     found: dict[str, Any] = {"precision": bundle.manifest.precision, "backends": {}, "unavailable": {}}
     for name in NAMES if backend == "auto" else [backend]:
         try:
-            engine = Engine(bundle, open_backend(bundle, name, device, threads))
+            engine = Engine(bundle, open_backend(bundle, name, device, threads, kv_dtype=kv_dtype))
         except UnavailableError as error:
             if backend != "auto":
                 raise
@@ -54,7 +60,7 @@ def _decoding(engine: Engine, context: int, tokens: int) -> Callable[[], dict[st
         for token in ids[context:]:
             engine.feed(slot, [token])
         end = time.perf_counter()
-        engine.pool.release(slot)
+        engine.release(slot)
         rates = {
             "prefill_tokens_per_s": context / (middle - start),
             "decode_tokens_per_s": tokens / (end - middle),

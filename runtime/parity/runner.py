@@ -15,8 +15,7 @@ def run_cases(backend: Backend, cases: list[Case]) -> Iterator[Results]:
     if not backend.manifest.generates:
         yield from (_run_stateless(backend, case) for case in cases)
         return
-    with closing(Pool(backend)) as pool:
-        pool.max_slots = max(len(case.rows) for case in cases)
+    with closing(Pool(backend, slots=max(len(case.rows) for case in cases))) as pool:
         yield from (_run_steps(pool, case) for case in cases)
 
 

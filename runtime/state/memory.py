@@ -11,6 +11,7 @@ import numpy as np
 from mdha.errors import BackendError
 
 _CACHE_LINE = 64
+_MAP_NORESERVE = 0x4000  # Linux's. Without it, a mapping larger than the machine's memory is refused.
 
 
 @dataclass(eq=False)
@@ -68,12 +69,14 @@ class HostMemory:
     def allocate(self, size: int) -> Buffer:
         try:
             if size >= self._MAPPED_FROM and sys.platform == "linux":
-                owner: Any = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+                owner: Any = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
             else:
                 spare = np.zeros(size + _CACHE_LINE, np.uint8)
                 owner = spare[-spare.ctypes.data % _CACHE_LINE :][:size]
-        except (MemoryError, OSError):
-            raise BackendError(f"out of memory for {size >> 20} MiB of state; lower state_bytes") from None
+        except (MemoryError, OSError, OverflowError, ValueError):
+            raise BackendError(
+                f"no room for {size >> 20} MiB of state; lower state_bytes or prefix_cache_bytes"
+            ) from None
         return Buffer(np.frombuffer(owner, np.uint8).ctypes.data, size, owner)
 
     def free(self, buffer: Buffer) -> None:
@@ -89,11 +92,12 @@ class HostMemory:
             data[offset:end] = 0
 
     def copy(self, target: View, source: View) -> None:
-        if target.buffer is source.buffer:  # numpy would go through a temporary copy of the whole view
-            for to, run in zip(_array(target), _array(source), strict=True):
-                to[...] = run
+        to, data = _array(target), _array(source)
+        if np.may_share_memory(to, data):  # They interleave, and numpy would go through a temporary copy.
+            for index in range(len(data)):
+                to[index] = data[index]
         else:
-            _array(target)[...] = _array(source)
+            to[...] = data
 
     def upload(self, target: View, data: np.ndarray) -> None:
         _array(target)[...] = data.view(np.uint8).reshape(target.shape)

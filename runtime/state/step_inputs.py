@@ -1,15 +1,20 @@
-"""A step's small inputs: what each row of the batch is fed, and where it stands."""
+"""A dense step's small inputs: what each row of the batch is fed, and where it stands."""
 
 import math
 import struct
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ..backends.base import Arrays, Backend
+from .slots import Feed
 
-Feed = tuple[int, Sequence[int], int]
-"""A row of the batch, its new tokens, and for how many of the last it wants logits."""
+
+class _Filled(NamedTuple):
+    sizes: tuple[int, int, int]
+    format: struct.Struct
+    buffer: bytearray
+    arrays: dict[str, np.ndarray]
 
 
 class StepInputs:
@@ -21,36 +26,41 @@ class StepInputs:
     def __init__(self, backend: Backend) -> None:
         graph = backend.manifest.graphs["model"]
         self._backend, self._names = backend, {spec.name for spec in graph.inputs}
-        self._range = np.arange(graph.axes["window"][1], dtype=np.int64)
-        self._sizes = (0, 0, 0)
+        self._most = {axis: most for axis, (_, most) in graph.axes.items()}
+        self._range = np.arange(max(self._most.values()), dtype=np.int64)
+        self._filled = self._allocate(1, 1, 1)
 
-    def fill(self, feeds: list[Feed], lengths: list[int], sources: list[int], chunk: int, tail: int) -> Arrays:
+    def fill(self, feeds: list[Feed], first: int, lengths: list[int], sources: list[int]) -> Arrays:
         """Valid until the next call. An idle row writes K/V just past its length, where the next write goes too."""
-        batch = len(lengths)
-        if self._sizes != (batch, chunk, tail):
-            self._allocate(batch, chunk, tail)
+        batch, chunk, tail = len(lengths), 1, 1
+        for feed in feeds:
+            chunk, tail = max(chunk, len(feed.tokens)), max(tail, feed.wanted)
+        if self._filled.sizes != (batch, chunk, tail):
+            self._filled = self._allocate(batch, chunk, tail)
+        _, packing, buffer, arrays = self._filled
         tokens, select, counts = [0] * (batch * chunk), [0] * (batch * tail), [0] * batch
-        for row, ids, wanted in feeds:
-            count = counts[row] = len(ids)
-            tokens[row * chunk : row * chunk + count] = ids
-            select[row * tail : row * tail + wanted] = range(count - wanted, count)
-        self._format.pack_into(self._buffer, 0, *tokens, *select, *counts, *lengths, *sources)
-        self._set_window("window", max(lengths) + chunk, len(self._range))
+        for feed in feeds:
+            row = feed.slot.index - first
+            count = counts[row] = len(feed.tokens)
+            tokens[row * chunk : row * chunk + count] = feed.tokens
+            select[row * tail : row * tail + feed.wanted] = range(count - feed.wanted, count)
+        packing.pack_into(buffer, 0, *tokens, *select, *counts, *lengths, *sources)
+        if "window" in self._names:
+            arrays["window"] = self._window("window", max(lengths) + chunk, chunk)
         if "source_window" in self._names:
-            self._set_window("source_window", max(sources), self._backend.manifest.limits.max_length or 0)
-        return self._arrays
+            arrays["source_window"] = self._window("source_length", max(sources), chunk)
+        return arrays
 
-    def _allocate(self, batch: int, chunk: int, tail: int) -> None:
+    def _allocate(self, batch: int, chunk: int, tail: int) -> _Filled:
         shapes: dict[str, tuple[int, ...]] = {"tokens": (batch, chunk), "select": (batch, tail)}
         shapes |= dict.fromkeys(("counts", "positions", "source_counts"), (batch,))
-        self._format = struct.Struct(f"{sum(map(math.prod, shapes.values()))}q")
-        self._buffer, self._arrays, offset = bytearray(self._format.size), dict[str, np.ndarray](), 0
+        packing = struct.Struct(f"{sum(map(math.prod, shapes.values()))}q")
+        buffer, arrays, offset = bytearray(packing.size), dict[str, np.ndarray](), 0
         for name, shape in shapes.items():
             if name in self._names:
-                self._arrays[name] = np.ndarray(shape, np.int64, self._buffer, offset)
+                arrays[name] = np.ndarray(shape, np.int64, buffer, offset)
             offset += 8 * math.prod(shape)
-        self._sizes = batch, chunk, tail
+        return _Filled((batch, chunk, tail), packing, buffer, arrays)
 
-    def _set_window(self, name: str, size: int, most: int) -> None:
-        decoding = self._sizes[1] == 1
-        self._arrays[name] = self._range[: min(self._backend.bucket(size, 128), most) if decoding else size]
+    def _window(self, axis: str, size: int, chunk: int) -> np.ndarray:
+        return self._range[: min(self._backend.bucket(size, 128), self._most[axis]) if chunk == 1 else size]

@@ -4,10 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from mdha.runtime.graph.editing import Builder, add_weight, append, array_of, values_of
-from mdha.runtime.state.memory import HostMemory
-from mdha.runtime.state.pool import Pool
 
-GRAPH_FAULTS, STATE_FAULTS = {}, {}
+GRAPH_FAULTS = {}
 
 
 def fault(layer, stage, faults=GRAPH_FAULTS):
@@ -182,41 +180,3 @@ def logits_scaled(model):
 @fault(None, "head")
 def logits_of_the_first_position(model):
     through(before(model, "logits", "GatherND"), 1, "Mul", 0)
-
-
-@fault(0, "convolution", STATE_FAULTS)
-def convolution_state_never_kept(monkeypatch):
-    call = Pool._call
-
-    def faulty(self, rows):
-        call(self, rows)
-        for bank in self._staging:
-            bank.zero(rows[0].slot.index)
-
-    monkeypatch.setattr(Pool, "_call", faulty)
-
-
-@fault(0, "convolution", STATE_FAULTS)
-def slot_not_cleared(monkeypatch):
-    monkeypatch.setattr(HostMemory, "zero", lambda self, buffer, offset, size: None)
-
-
-@fault(0, "convolution", STATE_FAULTS)
-def padding_counted(monkeypatch):
-    arrays = Pool._arrays
-
-    def faulty(self, rows, first, batch, chunk):
-        return arrays(self, rows, first, batch, chunk) | {"counts": np.full(batch, chunk)}
-
-    monkeypatch.setattr(Pool, "_arrays", faulty)
-
-
-@fault(None, "embedding", STATE_FAULTS)
-def position_never_advances(monkeypatch):
-    arrays = Pool._arrays
-
-    def faulty(self, *arguments):
-        found = arrays(self, *arguments)
-        return found | {"positions": 0 * found["positions"]}
-
-    monkeypatch.setattr(Pool, "_arrays", faulty)

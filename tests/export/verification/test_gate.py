@@ -17,7 +17,8 @@ from mdha.export.verification.polygraphy_cases import write_polygraphy_cases
 from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.graph import cpu
 from mdha.runtime.parity.cases import load_cases
-from tests.export.verification.faults import GRAPH_FAULTS, STATE_FAULTS, before
+from tests.export.verification.faults import GRAPH_FAULTS, before
+from tests.export.verification.state_faults import STATE_FAULTS
 from tests.support import models
 from tests.support.bundles import edited, mdha
 

@@ -1,14 +1,16 @@
 """What every back end must do. The GPU ones run here over stand-ins, and under `make test-gpu` for real."""
 
-import gc
+import io
 import itertools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
+import loky
 import numpy as np
 import pytest
 
 from mdha import InputError
-from mdha.runtime.state.memory import dense
+from mdha.runtime.backends.onnx import default_threads
 from tests.support.models import MAX_LENGTH, VOCAB, close, full_pass, ids
 
 
@@ -53,48 +55,6 @@ def test_every_chunking_gives_the_same_logits_and_state(tiny, on_backend):
                 close(rows, first[name])
 
 
-def test_ragged_steps_equal_solo_runs(tiny, on_backend):
-    """Short rows beside long ones, idle rows between them, and a full row that idles."""
-    pool = on_backend(tiny.path).engine.pool
-    slots, seen = [pool.acquire() for _ in range(4)], [[] for _ in range(4)]
-    steps = [[1, 2, 9, 0], [4, 0, 0, 5], [1, 5, 16, 1], [1, 0, 0, 1], [0, 41, 1, 0], *[[1, 0, 1, 1]] * 4]
-    for step, sizes in enumerate(steps):
-        rows = [row for row, size in enumerate(sizes) if size]
-        chunks = [ids(sizes[row], 10 * step + row) for row in rows]
-        for row, chunk, outputs in zip(rows, chunks, pool.step([slots[r] for r in rows], chunks), strict=True):
-            seen[row] += chunk
-            close(outputs["logits"][0], full_pass(tiny.model, seen[row])[-1])
-
-
-def test_a_reused_slot_inherits_nothing(tiny, on_backend):
-    model = on_backend(tiny.path)
-    pool, long = model.engine.pool, model.sequence()
-    long.feed(ids(20))
-    model.logits(ids(30))
-    for bank in pool._banks:
-        view = bank.slots(1, 1)
-        pool.backend.memory.upload(view, np.full(view.size // 4, np.nan, np.float32))
-    with model.sequence() as short:
-        together = pool.step([long._slot, short._slot], [[1], [2]])
-    close(together[1]["logits"], full_pass(tiny.model, [2]))
-
-
-def test_closing_a_gap_keeps_the_other_sequences(tiny, on_backend):
-    model = on_backend(tiny.path)
-    sequences = [model.sequence() for _ in range(4)]
-    for index, sequence in enumerate(sequences):
-        sequence.feed(ids(5 + index, index))
-    with pytest.raises(InputError, match="slots are in use"):
-        model.sequence()
-    sequences[0].close()
-    sequences[2] = None
-    gc.collect()
-    fresh = [model.sequence(), model.sequence()]
-    for index in (1, 3):
-        close(sequences[index].feed([7]), full_pass(tiny.model, [*ids(5 + index, index), 7])[-1])
-    close(fresh[1].feed([7]), full_pass(tiny.model, [7])[-1])
-
-
 @pytest.mark.parametrize(
     "bad, message",
     [
@@ -121,8 +81,8 @@ def test_batched_generation_equals_greedy_full_passes(tiny, on_backend):
 
 
 def test_more_slots_than_one_batch_holds(tiny, on_backend):
-    model = on_backend(tiny.path, state_bytes=7 * 50_500)
-    assert model.engine.pool.max_slots == 7
+    model = on_backend(tiny.path, state_bytes=7 * 56_000)
+    assert model.engine.max_slots == 7
     prompts = [ids(2 + index, index) for index in range(7)]
     assert [x.token_ids for x in model.generate_batch(prompts, 6)] == [greedy(tiny.model, p, 6) for p in prompts]
 
@@ -142,18 +102,6 @@ def test_threads_get_their_own_results_and_keep_them(tiny, on_backend):
                 close(result, expected[: len(result)])
 
 
-def test_a_snapshot_restores_any_token(tiny, on_backend):
-    model = on_backend(tiny.path)
-    pool, sequence = model.engine.pool, model.sequence()
-    sequence.feed(ids(6))
-    snapshot = pool.save(sequence._slot, 2)
-    saved = pool.backend.memory.download(dense(snapshot.buffer, (1, 1, snapshot.buffer.size)))
-    for ending in ([1], [2, 3, 4], [1]):
-        close(sequence.feed(ending), full_pass(tiny.model, ids(6) + ending)[-1])
-        pool.restore(sequence._slot, snapshot)
-    assert np.array_equal(saved, pool.backend.memory.download(dense(snapshot.buffer, saved.shape)))
-
-
 def test_a_closed_model_says_so(tiny, on_backend):
     model = on_backend(tiny.path)
     sequence = model.sequence()
@@ -161,3 +109,22 @@ def test_a_closed_model_says_so(tiny, on_backend):
     for call in (lambda: model.logits([1]), lambda: model.generate([1]), lambda: sequence.feed([1])):
         with pytest.raises(InputError, match="closed"):
             call()
+
+
+@pytest.mark.parametrize(
+    "files, threads",
+    [
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu.max": "max 100000\n"}, 0),
+    ],
+)
+def test_the_default_threads_follow_the_containers_quota(monkeypatch, files, threads):
+    """0 leaves the choice to onnxruntime."""
+    files, context = {f"/sys/fs/cgroup/{name}": text for name, text in files.items()}, loky.backend.context
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "cpu_count", lambda: 64)
+        patch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+        patch.setattr(os.path, "exists", files.__contains__)
+        patch.setattr(context, "open", lambda name: io.StringIO(files[name]), raising=False)
+        assert default_threads() == threads

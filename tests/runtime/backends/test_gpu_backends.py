@@ -71,8 +71,9 @@ def test_decode_steps_replay_graphs_and_state_stays_on_the_device(tiny, engine, 
         close([sequence.feed([token]) for token in tokens], full_pass(tiny.model, tokens))
         # Each of the two state buffers has a graph, from its third step.
         assert fake_gpu.cuda.launches - launches == 14
-        with model.sequence():  # The state moves, so the graph's addresses are stale.
+        with model.sequence():  # The state stays where it is, and so do the graphs.
             close(sequence.feed([1]), full_pass(tiny.model, [*tokens, 1])[-1])
+        assert fake_gpu.cuda.launches - launches == 15
         assert fake_gpu.cuda.downloaded == downloaded and fake_gpu.cuda.started == {1}
         assert fake_gpu.cuda.cuCtxGetCurrent()[1] is None
     gc.collect()
@@ -100,14 +101,14 @@ def test_each_corner_of_each_profile_runs_and_one_past_it_is_refused(tiny, engin
             return arrays | {"window": np.arange(window)}
 
         def call(batch, length, window):
-            return model.engine.backend.run("model", arrays_of(batch, length, window), pool._bound(0, batch))
+            return model.engine.backend.run("model", arrays_of(batch, length, window), pool._step.bindings(0, batch, 0))
 
         for (batch, length), window in itertools.product([(1, 1), (4, 1), (1, MAX_LENGTH)], [1, 2 * MAX_LENGTH]):
             assert np.isfinite(call(batch, length, window)["logits"]).all()
         with pytest.raises(BackendError, match="tokens with shape"):
             call(1, MAX_LENGTH + 1, 9)
         with pytest.raises(BackendError, match="infer_shapes"):
-            model.engine.backend.run("model", arrays_of(2, 1, 9), pool._bound(0, 1))
+            model.engine.backend.run("model", arrays_of(2, 1, 9), pool._step.bindings(0, 1, 0))
         close(pool.step(slots[:1], [ids(3)])[0]["logits"][0], full_pass(tiny.model, ids(3))[-1])
 
 

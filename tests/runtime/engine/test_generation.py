@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,10 +8,13 @@ from tokenizers.models import WordLevel
 
 from mdha import InputError
 from mdha.models.train import byte_tokenizer
-from mdha.runtime import load
+from mdha.runtime import Model, load
+from mdha.runtime.backends import open_backend
+from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.engine.request import Request
 from mdha.runtime.engine.sampler import Sampler, SamplingParams
 from mdha.runtime.text.detokenizer import TextStream
+from tests.support.models import VOCAB, full_pass, ids
 
 
 @pytest.fixture(scope="module")
@@ -22,11 +26,11 @@ def model(demo):
 def scripted(tokenizer, tokens, stop=(), context=(), eos=()):
     """The pieces of text that a model choosing `tokens` would stream, and why it ended."""
     updates = []
-    text = TextStream(tokenizer, context, stop)
+    text = partial(TextStream, tokenizer, context, stop)
     request = Request([0], None, SamplingParams(), len(tokens), frozenset(eos), text, updates.append)
     for token in tokens:
         if not request.done:
-            request.advance(np.eye(256)[token])
+            request.accept(*request.choose(np.eye(256)[None, token]))
     return [update.text for update in updates if update.text], updates[-1].finish_reason
 
 
@@ -68,7 +72,7 @@ def test_the_first_words_space_survives():
 )
 def test_sampling_draws_from_the_right_distribution(options, expected):
     sample, logits = Sampler(SamplingParams(seed=0, **options)), np.log(np.float32([0.1, 0.5, 0.15, 0.25]))
-    counts = Counter(sample(logits) for _ in range(4000))
+    counts = Counter(sample(logits, place) for place in range(4000))
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(expected, abs=0.025)
     assert all(expected[token] > 0 for token in counts)
 
@@ -121,10 +125,31 @@ def test_bad_requests_are_refused_before_the_first_piece(model, prompt, options,
 def test_speculation_changes_nothing_but_the_number_of_steps(model, demo, options, monkeypatch):
     prompt = "The value of the object is the value of the object. " * 6
     with load(demo, "cpu", threads=1, speculate=True, prefix_cache_bytes=2**24) as guessing:
-        steps, run = [], guessing.engine.backend.run
-        monkeypatch.setattr(guessing.engine.backend, "run", lambda *given: steps.append(1) or run(*given))
+        steps, run = [], guessing.engine.pool.run
+        monkeypatch.setattr(guessing.engine.pool, "run", lambda feeds: steps.append(1) or run(feeds))
         completion = guessing.generate(prompt, 300, **options)
         assert completion == model.generate(prompt, 300, **options)
         assert options or len(steps) < 0.75 * len(completion.token_ids)
         longer = (prompt + completion.text)[:480]
         assert guessing.generate(longer, 9) == model.generate(longer, 9)
+
+
+def test_an_unknown_option_is_refused_by_name(model):
+    with pytest.raises(TypeError, match=r"'temprature'; choose from .*temperature"):
+        model.generate("a", temprature=1)
+
+
+def test_ids_that_the_tokenizer_lacks_are_never_chosen_unless_they_end_the_text(tiny, monkeypatch):
+    known, bundle = [*range(10), 20, 21], open_bundle(tiny.path)
+    bundle.manifest.text.eos_ids = [VOCAB - 1]
+    tokenizer = Tokenizer(WordLevel({f"w{index}": index for index in known}, "w0"))
+    monkeypatch.setattr("mdha.runtime.engine.engine.open_tokenizer", lambda file: tokenizer)
+    allowed, prompts = np.array([*known, VOCAB - 1]), [ids(3, seed) for seed in range(12)]
+    with Model(bundle, open_backend(bundle, "cpu", threads=1)) as model:
+        best = [[allowed[full_pass(tiny.model, prompt)[-1, allowed].argmax()]] for prompt in prompts]
+        assert [x.token_ids for x in model.generate_batch(prompts, 1)] == best
+        for options in ({}, {"top_k": 30}, {"top_p": 0.999}):
+            drawn = [model.generate([1], 20, temperature=50, seed=seed, **options).token_ids for seed in range(12)]
+            assert set().union(*drawn) == set(allowed)
+        ((_, update),) = model.engine.follow([model.engine.request([1], SamplingParams(1, logprobs=20))])
+        assert set(update.alternatives) == set(allowed)

@@ -60,6 +60,9 @@ def test_the_cache_stays_within_its_budget(long, on_backend):
         assert cached_tokens(model, long.model, ids(100, seed)) == 0
         assert 0 < model.engine.scheduler.cache.size <= 200_000
     assert [cached_tokens(model, long.model, ids(100, seed)) for seed in (7, 0)] == [100, 0]
+    for seed, length in enumerate([30, 200, 10, 140, 60, 390, 200], 10):  # Freed ranges join, and are used again.
+        counts = [cached_tokens(model, long.model, ids(length, seed)) for _ in range(2)]
+        assert counts == [0, length if length < 390 else 2 * BLOCK]
 
 
 def test_decoding_goes_on_while_a_long_prompt_is_read(long, on_backend):
@@ -90,10 +93,11 @@ def test_cancelling_at_any_stage_frees_the_slot_and_harms_nobody(long, on_backen
 def test_a_nan_row_fails_alone_and_is_never_cached(long, on_backend):
     model = on_backend(long.path, prefix_cache_bytes=2**24)
     scheduler = model.engine.scheduler
-    (healthy, _), (_, updates) = submit(model, ids(4), 8), submit(model, ids(5, 1), 2)
+    (healthy, _), (spoilt, updates) = submit(model, ids(4), 8), submit(model, ids(5, 1), 2)
     scheduler.tick()
-    bank = next(bank for bank in scheduler.pool._banks if bank.update == "replace")
-    scheduler.pool.backend.memory.upload(view := bank.slots(1, 1), np.full(view.size // 4, np.nan, np.float32))
+    (state,) = scheduler.pool.buffers.convolutions
+    view = state.used(scheduler.running[spoilt].slot)
+    scheduler.pool.backend.memory.upload(view, np.full(view.size // 4, np.nan, np.float32))
     drain(model)
     assert isinstance(updates[-1].error, BackendError) and "not finite" in str(updates[-1].error)
     assert healthy.generated == model.generate(ids(4), 8).token_ids
@@ -118,23 +122,37 @@ def test_an_abandoned_stream_gives_its_slot_back(long, on_backend):
 
 @pytest.mark.parametrize("accepted", range(5))
 def test_a_draft_is_rolled_back_to_the_accepted_token(long, on_backend, monkeypatch, accepted):
-    """Four drafted tokens beside a row with one real token, against plain decoding."""
-    model = on_backend(long.path, speculate=True)
+    """Two requests draft four tokens at a time, beside one that drafts none, against plain decoding."""
+    model, prompts = on_backend(long.path, speculate=True), [ids(5, seed) for seed in range(3)]
     scheduler, pool = model.engine.scheduler, model.engine.pool
     monkeypatch.setattr(Drafter, "draft", lambda self, tokens, most: [])
-    expected, beside = (model.generate(ids(5, seed), 12).token_ids for seed in (0, 1))
-    (request, _), (other, _) = submit(model, ids(5), 12), submit(model, ids(5, 1), 12)
+    expected = [x.token_ids for x in model.generate_batch(prompts, 14)]
+
+    def draft(self, tokens, most):
+        row = prompts.index(tokens[:5])
+        following = [] if row == 1 else expected[row][len(tokens) - 5 :][: min(4, most)]
+        return [(token + (index >= accepted)) % models.VOCAB for index, token in enumerate(following)]
+
+    monkeypatch.setattr(Drafter, "draft", draft)
+    requests = [submit(model, prompt, 14)[0] for prompt in prompts]
+    for _ in range(2):
+        scheduler.tick()
+    assert [len(request.generated) for request in requests] == [2 + accepted, 2, 2 + accepted]
     scheduler.tick()
-    plan = scheduler._plan()
-    run = scheduler.running[0]
-    run.draft = [(token + (index >= accepted)) % models.VOCAB for index, token in enumerate(expected[1:5])]
-    scheduler._step(plan | {run: plan[run] + run.draft})
-    assert request.generated == expected[: 2 + accepted]
-    scheduler.tick()
+    run = scheduler.running[requests[2]]
     with model.sequence() as plain:
-        for token in run.tokens[:-1]:
+        for token in run.catch_up()[: run.slot.length]:
             plain.feed([token])
         for name, rows in pool.read(plain._slot, ["append", "replace"]).items():
             close(pool.read(run.slot, ["append", "replace"])[name], rows)
+    assert run.slot.length == len(run.tokens) - 1
     drain(model)
-    assert (request.generated, other.generated) == (expected, beside)
+    assert [request.generated for request in requests] == expected
+
+
+def test_a_fault_in_one_request_ends_only_that_one(long, on_backend):
+    model = on_backend(long.path)
+    (healthy, _), (faulty, updates) = submit(model, ids(4), 5), submit(model, ids(5), 5)
+    faulty.eos_ids = None
+    drain(model)
+    assert isinstance(updates[-1].error, TypeError) and healthy.generated == model.generate(ids(4), 5).token_ids

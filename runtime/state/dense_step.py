@@ -1,0 +1,105 @@
+"""A step on a back end that takes a batch of rows: each call runs a span of slots, and some of them may idle."""
+
+from collections.abc import Callable
+
+from ..backends.base import Backend, Bindings
+from .buffers import STAGED_IN, STAGED_OUT, StateBuffers
+from .slots import PARKED, Feed, Mark, Slot
+from .step_inputs import StepInputs
+
+Span = tuple[list[Feed], int, int]
+"""Who is fed, the first slot, and the number of slots."""
+
+
+class DenseStep:
+    """A call reads convolution state from one plane and writes it to the other, for its whole span.
+
+    Rows that decode together change planes together, so a steady step copies nothing.
+    """
+
+    def __init__(self, backend: Backend, buffers: StateBuffers, occupant: Callable[[int], Slot | None]) -> None:
+        self._backend, self._buffers, self._occupant = backend, buffers, occupant
+        self._inputs, self._most_rows = StepInputs(backend), min(backend.manifest.limits.max_batch, buffers.slots)
+        self._staged = [state for state in buffers.convolutions if state.staged]
+        self._bindings: dict[tuple[int, int, int], Bindings] = {}
+
+    def run(self, feeds: list[Feed]) -> None:
+        if len(feeds) == 1:
+            self._call(feeds, feeds[0].slot.index, 1)
+            return
+        *earlier, last = self._spans(feeds)
+        for span in earlier:
+            self._call(*span)
+            for feed in span[0]:  # The next call reuses the back end's buffer.
+                feed.outputs["logits"] = feed.outputs["logits"].copy()
+        self._call(*last)
+
+    def bindings(self, first: int, batch: int, plane: int) -> Bindings:
+        found = self._bindings.get((first, batch, plane))
+        if found is None:
+            found = Bindings()
+            for state in self._buffers.all:
+                if state.staged and first * state.slot_bytes % self._backend.memory.alignment:
+                    start, source, target = 0, STAGED_IN, STAGED_OUT
+                else:
+                    start, source, target = (first, plane, 1 - plane) if state.update == "replace" else (first, 0, 0)
+                found.inputs += state.bind(start, batch, source)
+                found.outputs += state.bind(start, batch, target, outputs=True)
+            self._bindings[first, batch, plane] = found
+        return found
+
+    def _spans(self, feeds: list[Feed]) -> list[Span]:
+        """Idling spoils a row's uncommitted step, so no span covers a row that an earlier one has fed."""
+        backend, slots = self._backend, self._buffers.slots
+        groups: list[list[Feed]] = []
+        alone: list[Span] = []
+        for feed in sorted(feeds, key=lambda feed: feed.slot.index):
+            index = feed.slot.index
+            if len(feed.tokens) > 1 and not backend.ragged:
+                alone.append(([feed], index, 1))
+            elif (
+                groups
+                and index - groups[-1][0].slot.index < self._most_rows
+                and index - groups[-1][-1].slot.index - 1 <= backend.most_idle_rows
+            ):
+                groups[-1].append(feed)
+            else:
+                groups.append([feed])
+        spans, floor = [], 0
+        for group in groups:
+            first, stop = group[0].slot.index, group[-1].slot.index + 1
+            batch = min(backend.bucket(stop - first, 1), self._most_rows)
+            first = max(floor, min(first, slots - batch))
+            spans.append((group, first, min(batch, slots - first)))
+            floor = stop
+        return spans + alone
+
+    def _call(self, feeds: list[Feed], first: int, batch: int) -> None:
+        planes = [feed.slot.mark.plane for feed in feeds]
+        plane, lengths, sources = int(planes.count(1) > planes.count(0)), [0] * batch, [1] * batch
+        for feed in feeds:
+            slot = feed.slot
+            if slot.mark.plane != plane:
+                self._buffers.move(slot, plane)
+            lengths[slot.index - first], sources[slot.index - first] = slot.mark.length, slot.source_length
+        if len(feeds) < batch:
+            for index in range(first, first + batch):
+                if idle := self._occupant(index):
+                    lengths[index - first], sources[index - first] = idle.mark.length, idle.source_length
+                    if idle.mark.plane == 1 - plane:
+                        self._buffers.move(idle, PARKED)
+
+        memory = self._backend.memory
+        staged = self._staged and [state for state in self._staged if first * state.slot_bytes % memory.alignment]
+        for state in staged:
+            memory.copy(state.slots(0, batch, STAGED_IN), state.slots(first, batch, plane))
+        arrays = self._inputs.fill(feeds, first, lengths, sources)
+        outputs = self._backend.run("model", arrays, self.bindings(first, batch, plane))
+        for state in staged:
+            memory.copy(state.slots(first, batch, 1 - plane), state.slots(0, batch, STAGED_OUT))
+
+        for feed in feeds:
+            row = feed.slot.index - first
+            feed.end = Mark(lengths[row] + len(feed.tokens), 1 - plane)
+            for name, array in outputs.items():
+                feed.outputs[name] = array[row, : feed.wanted if name == "logits" else None]

@@ -1,0 +1,50 @@
+"""A sequence's place in the pool, and its part in a step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+PARKED = 2
+"""A slot has three planes for its convolution state. A step reads one and writes 0 or 1, so this one is never
+overwritten."""
+
+
+class Mark(NamedTuple):
+    """Where a sequence stands. K/V past `length`, and the other planes, are not state."""
+
+    length: int
+    plane: int
+    start: int = 0
+    """The first row of the convolution state in its plane, which has spare rows where drafts can be taken back."""
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Slot:
+    """One sequence's state. It is free again once it is closed, or nothing refers to it."""
+
+    index: int
+    source_length: int
+    mark: Mark
+    """Only ever replaced whole, so an interrupt finds the sequence before a step or after it."""
+    closed: bool = False
+
+    @property
+    def length(self) -> int:
+        return self.mark.length
+
+
+@dataclass(eq=False, slots=True)
+class Feed:
+    """One sequence's part of a step."""
+
+    slot: Slot
+    tokens: Sequence[int]
+    wanted: int = 1
+    """For how many of the last tokens it wants logits."""
+    draft: int = 0
+    """How many of the last tokens may be taken back."""
+    outputs: dict[str, np.ndarray] = field(default_factory=dict)
+    end: Mark | None = None
+    """Where the step has brought it. Like `outputs`, it is valid until the next step."""
