@@ -1,6 +1,7 @@
 """Log-probabilities of scripted answers."""
 
 import json
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -16,9 +17,10 @@ from tests.support.tokenizers import merged_bytes, pieces, word_pieces
 
 def rendered(tokenizer, prompt, rows, chat, **options):
     updates, params = [], SamplingParams(**{"logprobs": 2} | options)
-    request = Request(prompt, None, params, len(rows), frozenset(), TextStream(tokenizer, prompt, ()), updates.append)
+    text = partial(TextStream, tokenizer, prompt, ())
+    request = Request(prompt, None, params, len(rows), frozenset(), text, updates.append)
     for row in rows:
-        request.advance(row)
+        request.accept(*request.choose(row[None]))
     return Choice(0, request, Spelling(tokenizer), chat).render(updates, False)
 
 
