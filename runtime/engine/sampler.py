@@ -102,9 +102,10 @@ class Sampler:
 
     def logprobs(self, logits: np.ndarray, token: int) -> tuple[float, dict[int, float]]:
         """The model's own, of `token` and of the likeliest ids that could have been chosen."""
-        total, allowed = log_sum_exp(logits)[0], self._allowed(logits)
-        others = [int(i) for i in likeliest(allowed, self._settings.logprobs or 0) if allowed[i] > -np.inf]
-        return float(logits[token] - total), {i: float(logits[i] - total) for i in others}
+        total, banned = log_sum_exp(logits)[0], self._banned
+        others = likeliest(self._allowed(logits), self._settings.logprobs or 0).tolist()
+        alternatives = {i: float(logits[i] - total) for i in others if banned is None or not banned[i]}
+        return float(logits[token] - total), alternatives
 
     def _allowed(self, logits: np.ndarray) -> np.ndarray:
         return logits if self._banned is None else np.where(self._banned, -np.inf, logits)
