@@ -81,7 +81,7 @@ def private_weights(model: ir.Model) -> Iterator[Path | None]:
     """Moves the weights that `model` still needs to a temporary folder, for a library that reads them by path.
 
     With a file each, those that it repacks are gone after the block, and those that it maps last while it does.
-    Without room for them, they stay as they are and are handed over in memory.
+    Without room for them, they are read into memory, as the small ones are.
     """
     values = [value for graph in model.graphs() for value in graph.initializers.values()]
     with ExitStack() as stack:
@@ -105,4 +105,8 @@ def private_weights(model: ir.Model) -> Iterator[Path | None]:
                     name=value.name or "",
                     base_dir=folder,
                 )
+        for value in values:  # Here, as the serialiser would wrap a BundleError in an error of its own.
+            if isinstance(tensor := value.const_value, CheckedTensor):
+                value.const_value = tensor.raw()
+                value.const_value.name = value.name
         yield folder

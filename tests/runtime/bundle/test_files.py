@@ -9,6 +9,7 @@ from mdha import BundleError, InputError
 from mdha.export import verify
 from mdha.runtime import load
 from mdha.runtime.backends import open_backend
+from mdha.runtime.bundle.checked import private_weights
 from mdha.runtime.bundle.files import open_bundle
 from tests.support.bundles import copied
 from tests.support.models import close, full_pass, ids
@@ -76,6 +77,15 @@ def test_a_file_that_changes_during_the_load_is_never_used(tiny, tmp_path, name,
     change(bundle.path / name)
     with pytest.raises(BundleError, match=f"{name} (changed after|can no longer)"):
         open_backend(bundle, "cpu")
+
+
+def test_a_change_just_before_the_last_read_is_a_bundle_error_too(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    bundle = open_bundle(copied(tiny.path, tmp_path / "bundle"))
+    model = bundle.read_graph("model")
+    os.truncate(bundle.path / "model.onnx.data", 0)
+    with pytest.raises(BundleError, match="changed after"), private_weights(model):
+        pass
 
 
 @pytest.mark.parametrize("link", [os.link, os.symlink])
