@@ -8,6 +8,7 @@ import typer
 from .options import (
     Backend,
     Device,
+    KVType,
     Speculate,
     Threads,
     app,
@@ -30,6 +31,7 @@ def serve(
         int | None, typer.Option(help="Per model; 0 turns it off. [default: 8 sequences, up to 1024]")
     ] = None,
     speculate: Speculate = False,
+    kv_dtype: KVType = None,
     threads: Threads = None,
     device: Device = 0,
 ) -> None:
@@ -43,6 +45,7 @@ def serve(
         "threads": threads,
         "device": device,
         "speculate": speculate,
+        "kv_dtype": kv_dtype,
     }
     limits = {"max_body_mib": max_body_mib, "max_queue": max_queue, "request_timeout": request_timeout}
     memory = {"state_mib": state_mib, "prefix_cache_mib": prefix_cache_mib}

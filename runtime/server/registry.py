@@ -37,7 +37,8 @@ class Registry:
         """Opens each back end, which runs a GPU's self-check, and warms it up."""
         settings = self.settings
         for name, bundle in self.bundles.items():
-            backend = open_backend(bundle, settings.backend, settings.device, settings.threads)
+            kv_dtype = settings.kv_dtype if bundle.manifest.generates else None
+            backend = open_backend(bundle, settings.backend, settings.device, settings.threads, kv_dtype=kv_dtype)
             cache = min(_CACHED_SEQUENCES * bundle.manifest.state_bytes, _MOST_CACHE_BYTES)
             if settings.prefix_cache_mib is not None:
                 cache = settings.prefix_cache_mib << 20

@@ -22,6 +22,7 @@ class Settings(BaseModel):
     max_queue: NonNegativeInt = 128
     request_timeout: PositiveFloat = 300
     speculate: bool = False
+    kv_dtype: Literal["fp16", "fp32"] | None = None
     state_mib: PositiveFloat | None = None
     prefix_cache_mib: NonNegativeInt | None = None
 
