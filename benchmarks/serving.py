@@ -141,12 +141,6 @@ class _Largest(torch.nn.Module):
 
 
 def bodies() -> None:
-    """Each body goes to a fresh server, whose peak memory Linux reports."""
-
-    def peak(server: Server) -> int:
-        status = Path(f"/proc/{server.process.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) // 1000
-
     with tempfile.TemporaryDirectory() as folder:
         text, stateless, source = (Path(folder, name) for name in ("text", "x", "source"))
         load_model("demo").save(source)
@@ -162,14 +156,24 @@ def bodies() -> None:
             max_length=2**22,
             max_batch=2,
         )
-        figures = {}
-        for name, (route, make) in BODIES.items():
-            with served(text, stateless) as server:
-                body, before, start = make(), peak(server), time.perf_counter()
-                with server.ask(route, body) as answer:
-                    answer.read()
-                seconds = time.perf_counter() - start
-                figures[f"{name} ({answer.status})"] = {"seconds": seconds, "MB": peak(server) - before}
+        with served(text, stateless) as server:
+            send_bodies(server)
+
+
+def send_bodies(server: Server) -> None:
+    """MB is how far the server's peak memory, as Linux reports it, has risen since it was idle."""
+
+    def peak() -> int:
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) // 1000
+
+    figures, idle = {}, server.process.memory_info().rss // 1024_000
+    for name, (route, make) in BODIES.items():
+        body, used, start = make(), sum(server.process.cpu_times()[:2]), time.perf_counter()
+        with server.ask(route, body) as answer:
+            answer.read()
+        seconds, used = time.perf_counter() - start, sum(server.process.cpu_times()[:2]) - used
+        figures[f"{name} ({answer.status})"] = {"seconds": seconds, "CPU s": used, "MB": peak() - idle}
     show(figures)
     limits = {"seconds": 1, "MB": 200}
     show_goals([(f"most {unit}", max(x[unit] for x in figures.values()), "<=", most) for unit, most in limits.items()])
