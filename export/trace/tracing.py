@@ -14,6 +14,7 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.export._patches import register_gru_while_loop_decomposition, register_lstm_while_loop_decomposition
 
 from mdha import __version__
 from mdha.errors import InputError, MdhaError, brief
@@ -107,8 +108,15 @@ def to_program(module: nn.Module, inputs: Sequence[Tensor], specs: Sequence[Tens
     ]
     # Without a hint, torch's Transformer stacks read the mask's values to find one. The mask alone gives the same.
     hint_only = patch("torch.nn.modules.transformer._detect_is_causal_mask", _causal_hint)
-    with _reported(), evaluating(module), hint_only:
+    with _reported(), evaluating(module), hint_only, _recurrent_at_any_length():
         return torch.export.export(module, (list(inputs),), dynamic_shapes=(dynamic,), strict=False)
+
+
+@contextmanager
+def _recurrent_at_any_length() -> Iterator[None]:
+    """Otherwise torch works out an LSTM's shapes step by step, and takes the length for a constant from there on."""
+    with register_lstm_while_loop_decomposition(), register_gru_while_loop_decomposition():
+        yield
 
 
 def _causal_hint(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
@@ -117,7 +125,7 @@ def _causal_hint(mask: Tensor | None, is_causal: bool | None = None, size: int |
 
 def to_onnx(program: ExportedProgram, specs: Sequence[TensorSpec], outputs: list[str]) -> ir.Model:
     """The second half of `trace`."""
-    with _reported(), torch.no_grad():
+    with _reported(), torch.no_grad(), _recurrent_at_any_length():
         converted = torch.onnx.export(
             program,
             opset_version=OPSET,
