@@ -36,7 +36,8 @@ _ALONG_DIMS = _names(
 )
 _PER_SAMPLE = _names(
     """conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d group_norm instance_norm batch_norm avg_pool1d
-    avg_pool2d max_pool1d max_pool2d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d
+    avg_pool2d max_pool1d max_pool2d
+    max_pool1d_with_indices adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d
     upsample_nearest1d upsample_nearest2d upsample_linear1d upsample_bilinear2d upsample_bicubic2d"""
 )
 _SIZE_ARGUMENTS = ("size", "sizes", "shape", "repeats")
@@ -148,6 +149,8 @@ class _Follower:
                 return _Rows(self.axis(result))
             raise _Mixed
         first, found = next(iter(operands.items()))
+        if name == "slice" and not args["start"] and args["step"] == 1 and args["end"] in (None, sys.maxsize):
+            return found
         if name in _RESHAPES and first is args["self"]:
             return self._reshaped(first.meta["val"], found, result)
         if name == "index":
@@ -209,8 +212,6 @@ def _keeps_apart(node: fx.Node, args: dict[str, Any], operands: dict[fx.Node, _R
     if name in _ALONG_DIMS or name in ("gather", "scatter", "scatter_add", "take_along_dim", "index_select"):
         dims = next((args[key] for key in ("dim", "dims", "dimension") if key in args), None)
         if dims is None and torch.Tag.pointwise in getattr(node.target, "tags", ()):
-            return True
-        if name == "slice" and not args["start"] and args["step"] == 1 and args["end"] in (None, sys.maxsize):
             return True
         if name == "index_select" and len(operands) == 1 and first not in operands:
             return True

@@ -90,7 +90,9 @@ class ModuleAdapter(Adapter):
         found = {
             "fixed arguments": self._examples.fixed,
             "results that are no tensors, and not in the bundle": self._examples.left_out,
-            "an If node, which computes in fp32, runs another graph where": [branches.reason(x.regions[0].sizes) for x in branches.found[1:]],
+            "an If node, which computes in fp32, runs another graph where": [
+                branches.reason(x.regions[0].sizes) for x in branches.found[1:]
+            ],
             "the module itself raises, so results mean nothing, where": [
                 branches.reason(x.sizes) for x in branches.failing
             ],

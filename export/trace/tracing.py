@@ -2,9 +2,10 @@
 
 import io
 import logging
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any
 from unittest.mock import patch
 
@@ -106,10 +107,31 @@ def to_program(module: nn.Module, inputs: Sequence[Tensor], specs: Sequence[Tens
     dynamic = [
         {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)} for spec in specs
     ]
-    # Without a hint, torch's Transformer stacks read the mask's values to find one. The mask alone gives the same.
-    hint_only = patch("torch.nn.modules.transformer._detect_is_causal_mask", _causal_hint)
-    with _reported(), evaluating(module), hint_only, _recurrent_at_any_length():
+    with _reported(), evaluating(module), _traceable(module):
         return torch.export.export(module, (list(inputs),), dynamic_shapes=(dynamic,), strict=False)
+
+
+@contextmanager
+def _traceable(module: nn.Module) -> Iterator[None]:
+    """Swaps what reads a tensor's values or pins its size, for no need, with what gives the same result."""
+    files = {getattr(type(part).forward, "__globals__", {}).get("__name__") for part in module.modules()}
+    with ExitStack() as stack:
+        stack.enter_context(_recurrent_at_any_length())
+        stack.enter_context(patch("torch.nn.modules.transformer._detect_is_causal_mask", _causal_hint))
+        stack.enter_context(patch("torch.max_pool1d", _max_pool1d))
+        for file in (sys.modules[name] for name in files if name in sys.modules and not name.startswith("torch.")):
+            if not hasattr(file, "len"):
+                stack.enter_context(patch.object(file, "len", _length, create=True))
+        yield
+
+
+def _length(x: Any) -> Any:
+    return x.shape[0] if isinstance(x, Tensor) and x.dim() else len(x)
+
+
+def _max_pool1d(x: Tensor, *settings: Any, **named: Any) -> Tensor:
+    pooled: Tensor = torch.max_pool1d_with_indices(x, *settings, **named)[0]
+    return pooled
 
 
 @contextmanager
@@ -120,6 +142,7 @@ def _recurrent_at_any_length() -> Iterator[None]:
 
 
 def _causal_hint(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    """Without a hint, torch's Transformer stacks read the mask's values to find one. The mask alone gives the same."""
     return is_causal is True
 
 

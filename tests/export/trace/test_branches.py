@@ -109,3 +109,20 @@ def test_too_many_paths_are_refused_by_name(tmp_path):
     module = Fn(lambda self, x: torch.cat([part.relu().cumsum(1) for part in x.split(4, 1)], 1))
     with pytest.raises(InputError, match=r"too many different paths.*length"):
         exported(module, tmp_path / "b")
+
+
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.recurrent = nn.LSTM(4, 4, batch_first=True)
+
+    def forward(self, x):
+        x = F.max_pool1d(self.recurrent(x)[0].mT, 3, 1, 1)
+        return x.reshape(len(x), -1)
+
+
+@slow
+def test_what_pins_a_size_for_no_need_exports(tmp_path):
+    module = Pooled()
+    assert not has_if(exported(module, tmp_path / "b"))
+    assert_right_at_every_shape(module, tmp_path / "b")
