@@ -35,7 +35,6 @@ from mdha.errors import BackendError
 from mdha.export import build
 from mdha.models import Decoder, load_model
 from mdha.models.sources import random_decoder
-from mdha.plugins.native import Arena
 from mdha.runtime import load
 from mdha.runtime.backends.gpu import describe_gpu
 from mdha.runtime.backends.onnx import session_options
@@ -95,16 +94,10 @@ def python_share() -> float:
 def convolution_cost(model: Decoder) -> float:
     """In int8 around context 128, against the same model without convolutions.
 
-    The machine's drift, and where the weights land in memory, each move a step by more than this. So the two
-    models take turns token by token, and both read the first one's matrices, which have the same shapes.
+    The machine's drift moves a step by more than this, so the two models take turns token by token.
     """
     if not (FOLDER / "plain").exists():
         random_decoder(model.config.model_copy(update={"conv": "none"})).save(FOLDER / "plain")
-    arenas: list[np.ndarray] = []
-
-    def shared(arena: Arena, build: Callable[[Arena], np.ndarray] = Arena.build) -> np.ndarray:
-        arenas.append(build(arena))
-        return arenas[0]
 
     def resting(*arguments: Any) -> Any:
         options = session_options(*arguments)  # Threads that spin after a step would slow the other model's.
@@ -112,7 +105,7 @@ def convolution_cost(model: Decoder) -> float:
         return options
 
     paths, ratios = (bundle(BASE, "int8"), bundle(str(FOLDER / "plain"), "int8")), []
-    with mock.patch.object(Arena, "build", shared), mock.patch("mdha.runtime.backends.onnx.session_options", resting):
+    with mock.patch("mdha.runtime.backends.onnx.session_options", resting):
         models = [load(path, "cpu", threads=THREADS) for path in paths]
     for _ in range(15):
         with models[0].sequence() as convolved, models[1].sequence() as plain:

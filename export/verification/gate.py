@@ -21,7 +21,7 @@ from mdha.runtime.parity.self_check import remember
 
 def run_gate(bundle: Bundle, cases: list[Case], progress: Progress = silent) -> Report:
     """Checks the canonical graph and its CPU lowering. Below fp32 it records the former's results in `cases`."""
-    from mdha.runtime.backends.onnx import CpuBackend
+    from mdha.runtime.backends.cpu import CpuBackend
 
     report = new_report(bundle.manifest)
     results = _check_canonical(bundle, cases, report, None, progress)
@@ -51,7 +51,7 @@ def _check(backend: Backend, bundle: Bundle, cases: list[Case], report: Report, 
     with closing(backend):
         check(backend, cases, report, progress)
     if backend.name == "cpu" and report.departure is not None and not located:
-        from mdha.runtime.backends.onnx import CpuBackend
+        from mdha.runtime.backends.cpu import CpuBackend
 
         closer = new_report(bundle.manifest, report.tolerances)
         with closing(CpuBackend(bundle, probes=_stages(cases))) as probed:

@@ -6,7 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { TABLE_VERSION = 24, OPERATOR_VERSION = 17, INVALID_ARGUMENT = 2, FLOAT = 1, UINT8 = 2, INT64 = 7 };
+enum { TABLE_VERSION = 24, OPERATOR_VERSION = 17, INVALID_ARGUMENT = 2, VARIADIC = 2 };
+enum { ANY_TYPE = 0, FLOAT = 1, UINT8 = 2, INT64 = 7, FLOAT16 = 10 };
 
 typedef void* Status;  // NULL for success
 typedef void (*const* Table)(void);
@@ -22,9 +23,7 @@ static Table ort;
 #define CustomOpDomain_Add ORT(27, void*, const void*)
 #define AddCustomOpDomain ORT(28, void*, void*)
 #define GetTensorMutableData ORT(51, void*, void**)
-#define KernelInfoGetAttribute_float ORT(85, const void*, const char*, float*)
 #define KernelInfoGetAttribute_int64 ORT(86, const void*, const char*, int64_t*)
-#define KernelContext_GetInputCount ORT(88, const void*, size_t*)
 #define KernelContext_GetInput ORT(90, const void*, size_t, void**)
 #define KernelContext_GetOutput ORT(91, void*, size_t, const int64_t*, size_t, void**)
 #define KernelContext_ParallelFor ORT(274, const void*, void (*)(void*, size_t), size_t, size_t, void*)
@@ -42,10 +41,13 @@ struct Operator {
   size_t (*output_count)(const Operator*);
   void* compute_without_status;
   void (*destroy)(void* kernel);
-  int (*input_is_optional)(const Operator*, size_t);
-  int (*output_is_optional)(const Operator*, size_t);
+  int (*input_kind)(const Operator*, size_t);
+  int (*output_kind)(const Operator*, size_t);
   int (*input_memory)(const Operator*, size_t);
-  void* variadic[4];
+  int (*least_inputs)(const Operator*);
+  int (*inputs_are_alike)(const Operator*);
+  int (*least_outputs)(const Operator*);
+  int (*outputs_are_alike)(const Operator*);
   Status (*create)(const Operator*, Table, const void* info, void** kernel);
   Status (*compute)(void* kernel, void* context);
   void* infer_shapes;

@@ -80,6 +80,6 @@ def _open(bundle: Bundle, name: str, device: int, threads: int | None, kv_dtype:
         from .cuda import CudaBackend
 
         return CudaBackend(bundle, device, threads)
-    from .onnx import CpuBackend
+    from .cpu import CpuBackend
 
-    return CpuBackend(bundle, threads)
+    return CpuBackend(bundle, threads, kv_dtype=kv_dtype)

@@ -3,7 +3,7 @@
 import platform
 from typing import Any
 
-from mdha.errors import BackendError, brief
+from mdha.errors import BackendError, InputError, brief
 from mdha.plugins import native
 
 from ..parity.check import versions
@@ -42,6 +42,14 @@ def diagnose() -> dict[str, Any]:
         advice.append("TensorRT-RTX has no target for this GPU: pip install tensorrt")
     if "torch" not in installed:
         advice.append("to export or train, install mdha with all its dependencies, which bring torch")
+    try:
+        chosen = native.chosen_set()
+        kernels = (
+            f"mdha's own, for {native.SETS[chosen]}" if chosen else f"onnxruntime's, as {native.why_unavailable()}"
+        )
+    except InputError as error:
+        kernels = "none"
+        advice.append(str(error))
     return {
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "packages": installed,
@@ -49,6 +57,6 @@ def diagnose() -> dict[str, Any]:
         "gpus": gpus,
         "tensorrt": flavours,
         "providers": {"compiled in": providers},
-        "cpu_kernels": f"onnxruntime's, as {why}" if (why := native.why_unavailable()) else "mdha's own",
+        "cpu_kernels": kernels,
         "advice": advice,
     }

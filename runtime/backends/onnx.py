@@ -1,4 +1,4 @@
-"""Back ends on onnxruntime: the tuned CPU path, and the canonical graph as it stands."""
+"""What the back ends on onnxruntime share, and the one that runs the canonical graph as it stands."""
 
 import math
 import os
@@ -10,14 +10,11 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from mdha.errors import BackendError, brief
-from mdha.plugins import native
 
 from ..bundle.checked import private_weights
 from ..bundle.files import Bundle
-from ..graph.cpu import lower_for_cpu
-from ..graph.editing import nodes_of, values_of
+from ..graph.editing import values_of
 from ..graph.emulation import emulate_narrow_floats
-from ..graph.native import WEIGHTS
 from ..state.memory import HostMemory
 from .base import Arrays, Backend, Bindings
 
@@ -121,25 +118,6 @@ class OnnxBackend(Backend):
     def close(self) -> None:
         self._sessions.clear()
         self._constants.clear()
-
-
-class CpuBackend(OnnxBackend):
-    name = "cpu"
-    reads_whole_window = False
-    most_idle_rows = 4  # A row costs its attention and its share of each product, and a call costs the weights' read.
-
-    def _lower(self, model: ir.Model) -> Arrays:
-        arena = None if native.why_unavailable() else native.Arena()
-        self.rewrites = lower_for_cpu(model, arena, self._probes)
-        self.simulated = self.simulated or "emulated roundings" in self.rewrites
-        self.quantises_activations = self.quantises_activations or "integer products" in self.rewrites
-        self.reads_whole_window = self.reads_whole_window or bool(list(nodes_of(model, "TensorScatter")))
-        return {WEIGHTS: arena.build()} if arena and arena.size else {}
-
-    def _session(self, graph: str, model: ir.Model, options: Any) -> Any:
-        if native.DOMAIN in model.opset_imports:
-            native.register(options)
-        return super()._session(graph, model, options)
 
 
 class CanonicalBackend(OnnxBackend):

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from typing import Any
 
+from ..graph.cpu import missed_kernels
 from ..parity.self_check import verdicts
 from .engine_records import EngineRecord, damage, read_records, staleness
 from .files import Bundle, open_bundle
@@ -11,7 +12,7 @@ from .files import Bundle, open_bundle
 
 def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:
     bundle = open_bundle(path)
-    manifest, graphs = bundle.manifest, []
+    manifest, graphs, missed = bundle.manifest, [], []
     for name, spec in manifest.graphs.items():
         model = bundle.read_graph(name)
         graphs.append(
@@ -23,6 +24,7 @@ def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:
                 "operators": dict(Counter(node.op_type for node in model.graph).most_common()),
             }
         )
+        missed += missed_kernels(model, manifest.state if name == "model" and manifest.generates else None)
     state = Counter((x.role, x.dtype, tuple(x.shape), x.update) for x in manifest.state)
     checked = verdicts(bundle)
     return {
@@ -41,7 +43,8 @@ def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:
             {"name": name, "layers": count, "dtype": dtype, "shape": list(shape), "update": update}
             for (name, dtype, shape, update), count in state.items()
         ],
-        "notes": manifest.notes,
+        "notes": [note for note in manifest.notes if note not in missed],
+        "missed_kernels": missed,
         "engines": [_engine(record, bundle, checked) for record in read_records(bundle)],
         "verified": [
             {

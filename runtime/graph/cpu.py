@@ -1,48 +1,77 @@
-"""Rewrites for onnxruntime's CPU kernels. Each returns how many sites it changed.
+"""The lowering for the CPU: mdha's own kernels where they apply, and onnxruntime's for the rest.
 
-The fused kernels ignore `counts`, so the back end that uses them gives each row of a call either the
-whole chunk or nothing.
+onnxruntime's fused kernels ignore `counts`, so the back end that uses them gives each row of a call either the
+whole chunk or nothing. Each rewrite returns how many sites it changed.
 """
 
 from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
-from mdha.plugins import native
-
+from ..bundle.manifest import StateSpec
 from .attention_sites import AttentionSite, attention_sites
 from .composites import DOMAIN, expand, lift
 from .editing import Builder, attributes_of, inputs_of, nodes_of, take_over, tidy
 from .emulation import emulate_narrow_floats
 from .integer import fuse_integer_products, gather_integer_rows
-from .matmuls import matmuls_of
-from .native import native_convolutions, native_products
+from .matmuls import matmuls_of, other_matmuls
+from .native.lowering import lower_to_programs
+from .native.packed import is_simulated, obstacles, pack
+from .native.writer import Target
 
 
-def lower_for_cpu(model: ir.Model, arena: native.Arena | None, keep: Collection[str] = ()) -> dict[str, int]:
-    """With an `arena`, mdha's own operators are used where they apply. The stages named in `keep` stay visible."""
+def lower_for_cpu(
+    model: ir.Model,
+    target: Target | None,
+    keep: Collection[str] = (),
+    state: Sequence[StateSpec] | None = None,
+    kv_dtype: ir.DataType = ir.DataType.FLOAT,
+) -> dict[str, int]:
+    """With a `target`, mdha's own kernels are used. The stages named in `keep` stay visible.
+
+    Given a generator's `state`, its graph becomes a packed step if it can, with K/V in `kv_dtype`.
+    """
     lift(model)
     integers = sum(site.bits < 32 for site in matmuls_of(model))
-    packed = native_products(model, arena) if arena else 0
-    tidy(model)
+    packed, convolutions, attentions = None, 0, 0
+    if target and state is not None and not is_simulated(model) and not obstacles(model, state):
+        packed = pack(model, state, kv_dtype)
+        convolutions, attentions = (len([*nodes_of(model, kind, DOMAIN)]) for kind in ("CausalConv", "Attention"))
+    products = lower_to_programs(model, target, keep, packed) if target else 0
     fuse_integer_products(model, quantise_activations=True)
     tidy(model)
     sites = {
-        "packed products": packed,
+        "packed steps": int(packed is not None),
+        "packed products": products,
         "integer products": integers,
         "integer lookups": gather_integer_rows(model),
-        "emulated roundings": emulate_narrow_floats(model),
-        "fused convolutions": (native_convolutions(model, arena, keep) if arena else 0) + fuse_convolutions(model),
-        "fused attentions": (native_attentions(model) if arena else 0) + fuse_attentions(model),
+        "emulated roundings": 0 if packed else emulate_narrow_floats(model),
+        "fused convolutions": convolutions + fuse_convolutions(model),
+        "fused attentions": attentions + fuse_attentions(model),
         "transposed products": fuse_transposed_weights(model),
     }
     expand(model)
     return {name: count for name, count in sites.items() if count}
 
 
+def missed_kernels(model: ir.Model, state: Sequence[StateSpec] | None = None) -> list[str]:
+    """A sentence for each part of a canonical graph that misses mdha's CPU kernels, on any machine.
+
+    `state` is for a generator's step. It reads no weights, and leaves `model` lifted.
+    """
+    lift(model)
+    if is_simulated(model):
+        return ["the CPU has no kernels for 16-bit or 8-bit floats, so it simulates them on onnxruntime's"]
+    dense = "so on the CPU every attention and convolution runs on onnxruntime's kernels, without packed steps"
+    missed = [f"{obstacle}, {dense}" for obstacle in ([] if state is None else obstacles(model, state))]
+    return missed + [
+        f"{x.name} {why}, so on the CPU it runs on onnxruntime's kernel" for x, why in other_matmuls(model)
+    ]
+
+
 def fuse_convolutions(model: ir.Model) -> int:
     """Concat, Transpose, grouped Conv, Transpose and Gather -> one token-major operator."""
-    sites = [node for node in nodes_of(model, "CausalConv", DOMAIN) if attributes_of(node)["groups"] > 1]
+    sites = [node for node in nodes_of(model, "CausalConv", DOMAIN) if _is_depthwise(node)]
     for node in sites:
         x, state, _, weight, bias, *_ = *node.inputs, None
         op = Builder()
@@ -50,22 +79,9 @@ def fuse_convolutions(model: ir.Model) -> int:
     return len(sites)
 
 
-def native_attentions(model: ir.Model) -> int:
-    """Split, Rotary, CacheWrite and Attention -> our own operator, which needs no mask."""
-    count = 0
-    for site in attention_sites(model):
-        settings, size = site.settings, site.settings["head_size"]
-        turning = attributes_of(site.rotary) if site.rotary else {"rotated": size, "interleaved": 0}
-        unusual = site.bias or settings["softcap"] or settings["span"] or turning["interleaved"]
-        if unusual or not site.packed or size % 16 or size > native.MAX_HEAD_SIZE:
-            continue
-        if size == turning["rotated"] == settings["value_size"]:
-            caches, tables = [x.inputs[0] for x in site.writes], site.rotary.inputs[1:3] if site.rotary else [None] * 2
-            operands = (site.packed, *caches, site.writes[0].inputs[2], *tables, site.slopes)
-            op, chosen = Builder(), {name: settings[name] for name in ("heads", "scale")}
-            _replace(site, op, op.many(f"{native.DOMAIN}::InPlaceAttention", 3, *operands, **chosen))
-            count += 1
-    return count
+def _is_depthwise(node: ir.Node) -> bool:
+    shape, groups = inputs_of(node)[3].shape, attributes_of(node)["groups"]
+    return shape is not None and groups > 1 and list(shape[:2]) == [groups, 1]
 
 
 def fuse_attentions(model: ir.Model) -> int:

@@ -36,9 +36,13 @@ def gather_integer_rows(model: ir.Model) -> int:
             continue
         (codes, scales), settings = inputs_of(dequantise), attributes_of(dequantise)
         block = settings.get("block_size")
+        op = Builder()
+        if codes.dtype == ir.DataType.INT4 and settings.get("axis") == 1 and block in (16, 32, 64, 128, 256):
+            operands = codes, node.inputs[1], scales
+            op.replace(node, [op("com.microsoft::GatherBlockQuantized", *operands, block_size=block, quantize_axis=1)])
+            count += 1
         if codes.dtype != ir.DataType.INT8 or settings.get("axis") != int(bool(block)):
             continue
-        op = Builder()
         rows, steps = (op("Gather", table, node.inputs[1]) for table in (codes, scales))
         if block:
             steps = op("Gather", steps, np.arange(codes.shape[1]) // block, axis=-1)

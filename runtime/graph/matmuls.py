@@ -52,3 +52,24 @@ def matmuls_of(model: ir.Model) -> Iterator[MatMul]:
         bits = _BITS[weights[0].dtype]
         if (bits == 32) == (dequantise is None) and weights[-1].dtype == ir.DataType.FLOAT:
             yield MatMul(node, last, weights, bias, transposed, inputs, outputs, bits, settings.get("block_size"))
+
+
+def other_matmuls(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+    """The products with stored weights that `matmuls_of` does not give, each with the reason."""
+    found = {site.product for site in matmuls_of(model)}
+    for node in model.graph:
+        if node.op_type not in ("MatMul", "Gemm", "Einsum") or node in found:
+            continue
+        stored = [_is_stored(value) for value in inputs_of(node)[:2]]
+        if any(stored) and not all(stored):
+            if node.op_type != "MatMul":
+                yield node, f"is a {node.op_type} and not a MatMul"
+            elif stored[0]:
+                yield node, "has its weights on the left"
+            else:
+                yield node, "has weights that are not one matrix of fp32, or of int8 or int4 with fp32 scales"
+
+
+def _is_stored(value: ir.Value) -> bool:
+    node = made_by(value, "Transpose") or made_by(value, "DequantizeLinear")
+    return _is_stored(inputs_of(node)[0]) if node else value.is_initializer()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from mdha import InputError
 from mdha.export import assert_parity, export
 from mdha.models import EncoderDecoder, EncoderDecoderConfig
+from mdha.plugins import native
 from mdha.runtime import load
 from tests.support import models
 from tests.support.bundles import graph_of
@@ -46,9 +47,11 @@ def test_decoders_follow_the_formulas_through_the_runtime_on_the_tuned_path(fami
     with load(made.path, "cpu", threads=1) as model, model.sequence() as sequence:
         close([sequence.feed([token]) for token in tokens], Oracle(made.model).logits(tokens))
         rewrites = model.engine.backend.rewrites
-    assert rewrites.get("fused attentions") == (None if name == "wide kernel, odd head size" else 2)
-    stateless = name in ("plain transformer", "full convolution", "width-one kernel")
-    assert rewrites.get("fused convolutions") == (None if stateless else 2)
+        packed = model.engine.backend.packed
+    assert packed == (native.chosen_set() is not None)
+    assert rewrites.get("fused attentions") == (None if name == "wide kernel, odd head size" and not packed else 2)
+    unfused = name in ("plain transformer", "width-one kernel") or (name == "full convolution" and not packed)
+    assert rewrites.get("fused convolutions") == (None if unfused else 2)
 
 
 @pytest.mark.parametrize("name", ["encoder, hidden", "encoder, embedding", "encoder, scores"])

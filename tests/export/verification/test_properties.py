@@ -7,7 +7,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from mdha.export import export
-from mdha.runtime.backends.onnx import CanonicalBackend, CpuBackend
+from mdha.runtime.backends.cpu import CpuBackend
+from mdha.runtime.backends.onnx import CanonicalBackend
 from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.state.pool import Pool
 from tests.support import models

@@ -1,0 +1,203 @@
+// MATMUL: y = x times the packed matrix a, plus the bias b. For int8 and int4 weights, x is a result of QUANTIZE.
+#pragma once
+
+// A quantised row is its padded groups of int8, and then one of these for each.
+typedef struct {
+  float scale;
+  int32_t offset;  // Cancels the weights' offset binary.
+} Group;
+
+typedef struct {
+  Matrix m;
+  const char* x;
+  const float* bias;
+  float* y;
+  int64_t x_bytes, y_stride, columns;
+} Matmul;
+
+// Weights that are read once bypass the last cache, which then keeps the K/V cache and the interpreter.
+enum { FETCH_NOTHING, FETCH_ONCE, FETCH_TO_KEEP };
+
+// The lines that will be needed 8 KiB from now.
+INLINE void fetch_ahead(const void* at, int how, const int lines) {
+  const char* ahead = (const char*)at + 8192;
+  if (how == FETCH_ONCE)
+    UNROLLED for (int line = 0; line < lines; ++line) __builtin_prefetch(ahead + 64 * line, 0, 0);
+  if (how == FETCH_TO_KEEP)
+    UNROLLED for (int line = 0; line < lines; ++line) __builtin_prefetch(ahead + 64 * line, 0, 3);
+}
+
+// `rows` is a constant at each call, so the sums stay in registers. FLOAT_DEPTH inputs of a panel serve all the rows.
+INLINE void float_tile(const Matmul* p, int64_t panel, int64_t row, int64_t start, int fetch, const int rows) {
+  const int vectors = FLOAT_VECTORS(rows);
+  const int64_t stop = LEAST(start + FLOAT_DEPTH, p->m.inputs), stride = p->x_bytes / 4;
+  const float* x = (const float*)p->x + row * stride;
+  for (int64_t strip = 0; strip < PANEL; strip += vectors * LANES) {
+    const int64_t column = panel * PANEL + strip, live = p->columns - column;
+    const float* weights = (const float*)p->m.data + (panel * p->m.inputs + start) * PANEL + strip;
+    float* y = p->y + row * p->y_stride + column;
+    Floats sums[FLOAT_ROWS][4];
+    UNROLLED for (int r = 0; r < rows; ++r) {
+      const float* so_far = start ? y + r * p->y_stride : p->bias ? p->bias + column : NULL;
+      UNROLLED for (int v = 0; v < vectors; ++v)
+        sums[r][v] = so_far ? load_first(so_far + v * LANES, live - v * LANES) : splat(0);
+    }
+    for (int64_t k = start; k < stop; ++k, weights += PANEL) {
+      fetch_ahead(weights, fetch, vectors);
+      Floats w[4];
+      UNROLLED for (int v = 0; v < vectors; ++v) w[v] = load(weights + v * LANES);
+      UNROLLED for (int r = 0; r < rows; ++r) {
+        const Floats factor = splat(x[r * stride + k]);
+        UNROLLED for (int v = 0; v < vectors; ++v) sums[r][v] = multiply_add(factor, w[v], sums[r][v]);
+      }
+    }
+    UNROLLED for (int r = 0; r < rows; ++r)
+      UNROLLED for (int v = 0; v < vectors; ++v) store_first(y + r * p->y_stride + v * LANES, sums[r][v], live - v * LANES);
+  }
+}
+
+// Adds the products of `count` inputs to the sums. Without VNNI, those of nibbles are added up in 16 bits.
+INLINE void add_products(Ints sums[][4], const uint8_t* codes, const char* x, int64_t x_bytes, int64_t count, int fetch,
+                         const int rows, const int bits) {
+  const int vectors = INTEGER_VECTORS(rows);
+  for (const char* end = x + count; x < end; codes += 4 * PANEL) {
+    fetch_ahead(codes, fetch, vectors);
+    UNROLLED for (int half = 0; half < 8 / bits; ++half, x += 4) {
+      Ints w[4];
+#if !VNNI
+      Signed signed_w[4];
+#endif
+      UNROLLED for (int r = 0; r < rows; ++r) {
+        int32_t bytes;  // Not _mm_loadu_si32, which early releases of GCC 11 get wrong.
+        memcpy(&bytes, x + r * x_bytes, 4);
+        const Ints four = splat_int(bytes);
+        UNROLLED for (int v = 0; v < vectors; ++v) {
+          if (r == 0) w[v] = bits == 4 ? nibbles(load_ints(codes + 64 * v), half) : load_ints(codes + 64 * v);
+#if VNNI
+          sums[r][v] = add_dot(sums[r][v], w[v], four);
+#else
+          if (r == 0 && bits == 8) signed_w[v] = to_signed(w[v]);
+          sums[r][v] = bits == 8 ? add_signed_dot(sums[r][v], signed_w[v], four) : add_pairs(sums[r][v], w[v], four);
+          SETTLE(sums[r][v]);
+#endif
+        }
+      }
+      __asm__ volatile("" ::: "memory");  // Or both halves' weights are held at once, and the sums spill.
+    }
+  }
+}
+
+#define EACH_SUM UNROLLED for (int r = 0; r < rows; ++r) UNROLLED for (int v = 0; v < vectors; ++v)
+
+// `rows` and `bits` are constants at each call. Each group's sum is exact.
+INLINE void integer_tile(const Matmul* p, int64_t panel, int64_t row, int fetch, const int rows, const int bits) {
+  const int vectors = INTEGER_VECTORS(rows);
+  const int64_t size = p->m.padded_group, x_bytes = p->x_bytes;
+  const uint8_t* scales = p->m.data + panel * p->m.panel_bytes;
+  const char *x = p->x + row * x_bytes, *groups = x + p->m.groups * size;
+  _Alignas(64) float totals[INTEGER_ROWS][PANEL];
+  UNROLLED for (int r = 0; r < rows; ++r)
+    UNROLLED for (int v = 0; v < 4; ++v) store(totals[r] + v * LANES, splat(0));
+
+  for (const char* end = groups; x < end; x += size, groups += sizeof(Group)) {
+    const uint8_t* codes = scales + p->m.scale_bytes;
+    fetch_ahead(scales, fetch, 2);
+    if (!p->m.half_scales) fetch_ahead(scales + 128, fetch, 2);
+    for (int strip = 0; strip < PANEL; strip += vectors * LANES) {
+      Ints sums[INTEGER_ROWS][4];
+      EACH_SUM sums[r][v] = splat_int(VNNI || bits == 4 ? ((const Group*)(groups + r * x_bytes))->offset : 0);
+#if !VNNI
+      if (bits == 4)
+        for (int64_t at = 0; at < size; at += 32) {  // 16 products of at most 15 * 127 fit in 16 bits.
+          Ints pairs[INTEGER_ROWS][4];
+          EACH_SUM pairs[r][v] = splat_int(0);
+          add_products(pairs, codes + at * PANEL / 2 + 4 * strip, x + at, x_bytes, LEAST(32, size - at), fetch, rows, 4);
+          EACH_SUM sums[r][v] = add_widened(sums[r][v], pairs[r][v]);
+        }
+      else
+#endif
+        add_products(sums, codes + 4 * strip, x, x_bytes, size, fetch, rows, bits);
+      UNROLLED for (int v = 0; v < vectors; ++v) {
+        const int column = strip + v * LANES;
+        const Floats scale = p->m.half_scales ? load_halves(scales + 2 * column) : load((const float*)scales + column);
+        UNROLLED for (int r = 0; r < rows; ++r) {
+          const Floats factor = splat(((const Group*)(groups + r * x_bytes))->scale);
+          store(totals[r] + column, multiply_add(multiply(to_floats(sums[r][v]), scale), factor, load(totals[r] + column)));
+        }
+      }
+    }
+    scales = codes + size * PANEL * bits / 8;
+  }
+  for (int64_t at = 0, column = panel * PANEL; at < PANEL && column < p->columns; at += LANES, column += LANES) {
+    const Floats bias = p->bias ? load_first(p->bias + column, p->columns - column) : splat(0);
+    for (int r = 0; r < rows; ++r)
+      store_first(p->y + (row + r) * p->y_stride + column, add(load(totals[r] + at), bias), p->columns - column);
+  }
+}
+
+// A function for each size of tile, so that each has the registers to itself.
+#define TILES(n)                                                                                      \
+  KERNEL void float_tile_##n(const Matmul* p, int64_t panel, int64_t row, int64_t start, int fetch) { \
+    float_tile(p, panel, row, start, fetch, n);                                                       \
+  }                                                                                                   \
+  KERNEL void integer_tile_##n(const Matmul* p, int64_t panel, int64_t row, int fetch) {              \
+    if (n <= INTEGER_ROWS && p->m.bits == 8) integer_tile(p, panel, row, fetch, n, 8);                \
+    if (n <= INTEGER_ROWS && p->m.bits == 4) integer_tile(p, panel, row, fetch, n, 4);                \
+  }
+TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6)
+#define BY_ROWS(name, rows) \
+  ((rows) == 1 ? name##_1 : (rows) == 2 ? name##_2 : (rows) == 3 ? name##_3 : (rows) == 4 ? name##_4 : (rows) == 5 ? name##_5 : name##_6)
+
+KERNEL void matmul(const Run* run, const Step* step, int64_t rows, int64_t first_panel, int64_t stop_panel) {
+  const Matmul p = {matrix_of(run, step), row_of(run, step->x, 0, 0), row_of(run, step->b, 0, 0), row_of(run, step->y, 0, 0),
+                    run->buffers[step->x.buffer].row_bytes, stride_of(run, step->y), step->y.width};
+  const int fetch = rows <= (p.m.bits == 32 ? FLOAT_ROWS : INTEGER_ROWS) ? FETCH_ONCE : FETCH_TO_KEEP;
+  for (int64_t panel = first_panel; panel < stop_panel; ++panel)
+    if (p.m.bits == 32)
+      for (int64_t start = 0; start < p.m.inputs; start += FLOAT_DEPTH)
+        for (int64_t row = 0; row < rows; row += FLOAT_ROWS)
+          BY_ROWS(float_tile, LEAST(rows - row, FLOAT_ROWS))(&p, panel, row, start, row ? FETCH_NOTHING : fetch);
+    else
+      for (int64_t row = 0; row < rows; row += INTEGER_ROWS)
+        BY_ROWS(integer_tile, LEAST(rows - row, INTEGER_ROWS))(&p, panel, row, row ? FETCH_NOTHING : fetch);
+}
+
+// QUANTIZE: y is x rounded to int8 group by group. The numbers are those of the matrix that it is for.
+KERNEL void quantize(const Run* run, const Step* step, const float* x, int8_t* y) {
+  const Matrix m = matrix_of(run, step);
+  Group* group = (Group*)(y + m.groups * m.padded_group);
+  for (int64_t left = m.inputs; left > 0; left -= m.group, x += m.group, y += m.padded_group, ++group) {
+    const int64_t count = LEAST(left, m.group);
+    Floats peak = splat(1e-30f), sum = splat(0);
+    for (int64_t i = 0; i < count; i += LANES) {
+      const Floats part = load_first(x + i, count - i);
+      peak = maximum(absolute(part), peak), sum = multiply_add(part, splat(0), sum);  // NaN must stay NaN.
+    }
+    const float largest = greatest_of(peak);
+    const Floats factor = splat(127 / largest);
+    for (int64_t i = 0; i < m.padded_group; i += LANES) {
+      const Ints codes = to_ints(multiply(load_first(x + i, count - i), factor));
+      store_bytes(y + i, codes), sum = add(sum, to_floats(codes));
+    }
+    const float total = sum_of(sum);
+    *group = total == total ? (Group){largest / 127, -(int32_t)total * (1 << (m.bits - 1))} : (Group){total, 0};
+  }
+}
+
+// LOOKUP: y is one column of the packed matrix a, so a table that is also the head is held once.
+KERNEL void look_up(const Run* run, const Step* step, int64_t column, float* y) {
+  const Matrix m = matrix_of(run, step);
+  const uint8_t* at = m.data + column / PANEL * m.panel_bytes;
+  column %= PANEL;
+  if (m.bits == 32) {
+    for (int64_t i = 0; i < m.inputs; ++i) y[i] = ((const float*)at)[i * PANEL + column];
+    return;
+  }
+  for (int64_t left = m.inputs; left > 0; left -= m.group, y += m.group) {
+    const float scale = m.half_scales ? from_half(((const uint16_t*)at)[column]) : ((const float*)at)[column];
+    const uint8_t* codes = at + m.scale_bytes + 4 * column;
+    for (uint64_t i = 0; i < (uint64_t)LEAST(left, m.group); ++i)
+      y[i] = scale * (m.bits == 8 ? codes[i / 4 * 4 * PANEL + i % 4] - 128 : (codes[i / 8 * 4 * PANEL + i % 4] >> (i & 4) & 15) - 8);
+    at += m.scale_bytes + m.padded_group * PANEL * m.bits / 8;
+  }
+}

@@ -1,0 +1,21 @@
+// What the vector layers for x86-64 share. A layer gives `Floats` and `Ints` of 16 lanes, whatever its registers hold,
+// and rounds as every other does. So all instruction sets give the same bits.
+//
+// Only functions with these marks use the set's instructions, so the library loads on any x86-64 processor.
+#pragma once
+#include <immintrin.h>
+#include <stdint.h>
+#include <string.h>
+
+#define TARGETED __attribute__((target(TARGET)))
+#define KERNEL static TARGETED __attribute__((noinline))
+#define INLINE static TARGETED inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+INLINE float from_half(uint16_t x) { return _cvtsh_ss(x); }
+
+#define FOLD(kind, low, high)                                                                   \
+  const __m256 eight = _mm256_##kind##_ps(low, high);                                           \
+  __m128 four = _mm_##kind##_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1)); \
+  four = _mm_##kind##_ps(four, _mm_movehl_ps(four, four));                                      \
+  return _mm_cvtss_f32(_mm_##kind##_ss(four, _mm_movehdup_ps(four)))
