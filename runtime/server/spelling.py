@@ -32,7 +32,7 @@ class Spelling:
         lead = [] if opens_text else self._lead
         text = self._decode([*lead, token])[len(self._decode(lead)) :]
         if "\ufffd" in text:
-            piece = self.tokenizer.id_to_token(token)
+            piece = str(self.tokenizer.id_to_token(token))
             if fallback := re.fullmatch("<0x([0-9A-Fa-f]{2})>", piece):
                 return bytes.fromhex(fallback[1])
             with suppress(KeyError):
