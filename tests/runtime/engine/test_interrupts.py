@@ -48,7 +48,9 @@ def interrupted(action, unit, moment):
     return next(seen) > moment
 
 
-@pytest.mark.parametrize("backend, unit", EVERYWHERE)
+@pytest.mark.parametrize(
+    "backend, unit", [*EVERYWHERE, pytest.param("tensorrt stand-in", "line", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("count", [1, 9])
 def test_an_interrupted_feed_takes_all_of_its_ids_or_none(tiny, prepare, backend, unit, count):
     with load(tiny.path, prepare(tiny.path, backend), threads=1) as model:
