@@ -22,6 +22,7 @@ from .regions import Region
 from .tracing import to_onnx
 
 MOST_GRAPHS, _MOST_TRACES, _MOST_SIZES = 6, 96, 16
+_MOST_WORK = 2**41  # Twice the multiplications that running every size of one axis may take.
 
 
 @dataclass(eq=False)
@@ -39,6 +40,8 @@ class Branches:
         self._examples, self.shapes = examples, Shapes(limits)
         self.failing: list[Region] = []
         """Where the module itself raises."""
+        self.unguarded: list[str] = []
+        """The axes that every trace takes for a constant. Guards say nothing there, so each size is run."""
         self.found = [self._branch(self._first(start))]
         while limits and (sizes := self.shapes.outside([x.conditions for x in self._regions()])) is not None:
             if len(self._regions()) >= _MOST_TRACES:
@@ -55,6 +58,8 @@ class Branches:
     def reason(self, sizes: Sizes) -> str:
         """The condition that sets this shape apart from the first graph's."""
         broken = self._broken(self.found[0].regions[0], sizes)
+        if not broken:
+            return described(sizes)
         condition = min(broken, key=lambda x: not x.where)
         return str(Condition(sympy.Not(condition.expr), condition.where))
 
@@ -73,7 +78,7 @@ class Branches:
         return [x for x in region.conditions if not self.shapes.holds(x, sizes)]
 
     def _first(self, sizes: Sizes) -> Region:
-        """A size that is pinned twice in a row is baked in, and no special case."""
+        """A size that is pinned twice in a row is no special case."""
         for last in (False, True):
             region = Region.around(self._examples, sizes)
             if region.error is not None:
@@ -83,20 +88,14 @@ class Branches:
             if not baked:
                 break
             if last:
-                axis = next(iter(baked))
-                name = next(spec.name for spec in self._examples.specs if axis in spec.shape)
-                where = next((f" ({x.where})" for x in reversed([*region.guards()]) if x.where and axis in x.axes), "")
-                raise InputError(
-                    f"the model's code bakes in the {axis} of {name}{where}; remove the constant "
-                    "(often a view, a Python loop or int(...)), or leave that axis out of dynamic_axes"
-                )
+                self.unguarded = list(baked)
             moved = sizes | {x: sizes[x] + 1 if sizes[x] < most else least for x, (least, most) in baked.items()}
             sizes = sizes if self._examples.error_at(moved) else moved
         return region
 
     def _settled(self, region: Region) -> Region:
         if self.shapes.limits:
-            region.conditions = self.shapes.essential(list(region.guards()))
+            region.conditions = self.shapes.essential([x for x in region.guards() if x.axes.isdisjoint(self.unguarded)])
         return region
 
     def _branch(self, region: Region) -> Branch:
@@ -114,7 +113,26 @@ class Branches:
             # The graph may come to serve other sizes too.
             for value in (value for node in model.graph for value in node.outputs if value.shape is not None):
                 value.shape = ir.Shape([None if x in loose else x for x in value.shape or ()])
-        return Branch(model, [self._settled(region)])  # Converting adds guards.
+        branch = Branch(model, [self._settled(region)])  # Converting adds guards.
+        if axis := self._baked_in(branch, region):
+            name = next(spec.name for spec in self._examples.specs if axis in spec.shape)
+            where = next((f" ({x.where})" for x in reversed([*region.guards()]) if x.where and axis in x.axes), "")
+            raise InputError(
+                f"the model's code bakes in the {axis} of {name}{where}; remove the constant "
+                "(often a view, a Python loop or int(...)), or leave that axis out of dynamic_axes"
+            )
+        return branch
+
+    def _baked_in(self, branch: Branch, region: Region) -> str | None:
+        """An unguarded axis at some size of which the graph is wrong, or that has too many to run."""
+        weights = sum(x.numel() for x in self._examples.module.parameters())
+        for axis in self.unguarded:
+            least, most = self.shapes.limits[axis]
+            if weights * most**2 > _MOST_WORK or not self._examples.fits(region.sizes | {axis: most}):
+                return axis
+            if not all(self._agrees(branch, region.sizes | {axis: size}) for size in range(least, most + 1)):
+                return axis
+        return None
 
     def _add(self, region: Region) -> None:
         if region.error is not None:
@@ -149,7 +167,7 @@ class Branches:
         shapes, complete = self._sweep(region, {axis for x in broken for axis in x.axes}, _MOST_SIZES)
         if different and not complete:
             return False
-        return all(self._agrees(branch, sizes) for sizes in shapes)
+        return all(self._agrees(branch, sizes) for sizes in shapes) and not self._baked_in(branch, region)
 
     def _sweep(self, region: Region, axes: set[str], count: int) -> tuple[list[Sizes], bool]:
         """The region's shapes along these axes, or a few from its smallest to its largest. And whether that is all."""

@@ -96,6 +96,7 @@ class ModuleAdapter(Adapter):
             "the module itself raises, so results mean nothing, where": [
                 branches.reason(x.sizes) for x in branches.failing
             ],
+            "torch.export takes it for a constant, so the graph was run at each size of": branches.unguarded,
             "to bound memory, the longest case has": (
                 [] if self._examples.fits(longest) else [described(self._fitting(longest))]
             ),

@@ -126,3 +126,13 @@ def test_what_pins_a_size_for_no_need_exports(tmp_path):
     module = Pooled()
     assert not has_if(exported(module, tmp_path / "b"))
     assert_right_at_every_shape(module, tmp_path / "b")
+
+
+@slow
+def test_a_length_that_is_only_looked_at_exports_unless_one_size_differs(tmp_path):
+    module = Fn(lambda self, x: self.linear(x) * (2 if int(x.shape[1]) == self.special else 1), special=99)
+    exported(module, tmp_path / "b")
+    assert_right_at_every_shape(module, tmp_path / "b")
+    module.special = 37
+    with pytest.raises(InputError, match=r"bakes in the length of x \(test_branches.py:"):
+        exported(module, tmp_path / "c")
