@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, MutableMapping
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any
@@ -37,9 +37,14 @@ def _mapped(x: Any, name: str, leaf: Callable[[str, Any], Any]) -> Any:
     fields = {key: _mapped(value, f"{name}_{key}", leaf) for key, value in fields.items()}
     if isinstance(x, tuple | list):
         return getattr(x, "_make", type(x))(fields.values())
+    if isinstance(x, Mapping) and not isinstance(x, MutableMapping):
+        return fields
     x = copy.copy(x)
     for key, value in fields.items():
-        (type(x).__setitem__ if isinstance(x, Mapping) else object.__setattr__)(x, key, value)
+        if isinstance(x, MutableMapping):
+            x[key] = value
+        else:
+            object.__setattr__(x, key, value)
     return x
 
 

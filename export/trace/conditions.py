@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -123,7 +124,7 @@ class Shapes:
                 continue
             table = self._table(condition)
             others = [self._table(x) for x in kept if x.axes <= condition.axes]
-            if not (table | ~functools.reduce(np.logical_and, others, np.True_)).all():
+            if not (table | ~functools.reduce(operator.and_, others, np.ones((), bool))).all():
                 kept.append(condition)
                 if len(condition.axes) == 1 and table.any():
                     (axis,) = condition.axes

@@ -13,6 +13,7 @@ from mdha.errors import InputError, brief
 from mdha.runtime.bundle.manifest import TensorSpec
 
 from .arguments import Arguments, named_outputs
+from .caches import shared_caches_opened
 from .dry_run import DryRun
 from .hidden_state import writes_weights
 from .preparing import fresh_copy
@@ -114,7 +115,7 @@ class Examples:
         return not all(map(kept, before.values(), after.values()))
 
     def call(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        with evaluating(module := fresh_copy(self.module)):
+        with evaluating(module := fresh_copy(self.module)), shared_caches_opened(module):
             return self.outputs_of(module, inputs)
 
     def outputs_of(self, module: nn.Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -125,7 +126,7 @@ class Examples:
         """What the module raises at this shape, however large."""
         inputs, run = self.resized(sizes, 0), DryRun()
         try:
-            with evaluating(module := fresh_copy(self.module)), run:
+            with evaluating(module := fresh_copy(self.module)), shared_caches_opened(module), run:
                 self.outputs_of(module, inputs)
         except Exception as error:  # the user's code can raise anything
             return None if run.caused(error) else error.with_traceback(None)

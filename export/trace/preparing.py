@@ -21,6 +21,8 @@ from mdha.errors import InputError
 
 Module = TypeVar("Module", bound=nn.Module)
 
+_WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.LayerNorm, nn.MultiheadAttention)
+
 
 def prepared(module: nn.Module) -> nn.Module:
     """The module as training left it, made ready to trace: a copy in fp32 on the CPU, in evaluation mode.
@@ -37,7 +39,15 @@ def prepared(module: nn.Module) -> nn.Module:
     with torch.no_grad():
         for part in list(ready.modules()):
             _fix_weights(part)
+            if weights - {torch.float32} and isinstance(part, _WEIGHTED):
+                part.register_forward_pre_hook(_widened)
     return ready
+
+
+def _widened(part: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For code that casts to the type that the weights had, as in `self.linear(x.half())`."""
+    former = (torch.float16, torch.bfloat16, torch.float64)
+    return tuple(x.float() if isinstance(x, Tensor) and x.dtype in former else x for x in arguments)
 
 
 def fresh_copy(module: Module, own_weights: bool = False) -> Module:

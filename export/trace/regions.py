@@ -11,10 +11,10 @@ import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
 
 from mdha.errors import InputError
 
+from .caches import open_own_caches, shared_caches_opened
 from .conditions import Condition, Sizes, symbol
 from .examples import Examples
 from .preparing import fresh_copy
@@ -49,34 +49,6 @@ class _Flat(nn.Module):
         return self.call(self.model, tensors)
 
 
-class _ByEquality(dict[Any, Any]):
-    """A cache that can be asked for a symbolic size, which has no hash. Each comparison becomes a guard."""
-
-    def _key(self, key: Any) -> Any:
-        if not any(isinstance(x, torch.SymInt) for x in tree_leaves(tuple(key) if isinstance(key, tuple) else key)):
-            return key
-        return next((known for known in self if not isinstance(known, _Symbolic) and known == key), _Symbolic(key))
-
-    def __contains__(self, key: Any) -> bool:
-        return super().__contains__(self._key(key))
-
-    def __getitem__(self, key: Any) -> Any:
-        return super().__getitem__(self._key(key))
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        super().__setitem__(self._key(key), value)
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return super().get(self._key(key), default)
-
-    def setdefault(self, key: Any, default: Any = None) -> Any:
-        return super().setdefault(self._key(key), default)
-
-
-class _Symbolic(str):
-    """The key of a cache entry that was made while tracing."""
-
-
 @dataclass(eq=False)
 class Region:
     sizes: Sizes
@@ -97,9 +69,8 @@ class Region:
                 for axis, size in zip(spec.shape, x.shape, strict=True):
                     if isinstance(size, torch.SymInt):
                         region.symbols[size.node.expr], region._env = str(axis), size.node.shape_env
-            for part in module.modules():
-                tables = {k: v for k, v in vars(part).items() if type(v) is dict and k not in vars(nn.Module())}
-                vars(part).update({name: _ByEquality(table) for name, table in tables.items()} if by_equality else {})
+            if by_equality:
+                open_own_caches(module)
             outputs = examples.outputs_of(module, dict(zip(inputs, tensors, strict=True)))
             if outputs.keys() != examples.outputs.keys():
                 raise ValueError(f"it returns {', '.join(outputs)}, and for the example {', '.join(examples.outputs)}")
@@ -108,9 +79,9 @@ class Region:
         for by_equality in (False, True):  # noqa: B007
             region.symbols, region.error = {}, None
             try:
-                region.program = to_program(
-                    _Flat(fresh_copy(examples.module), call), [*inputs.values()], examples.specs
-                )
+                flat = _Flat(fresh_copy(examples.module), call)
+                with shared_caches_opened(flat):
+                    region.program = to_program(flat, [*inputs.values()], examples.specs)
             except InputError as error:
                 region.error = error
             if "unhashable" not in str(region.error):

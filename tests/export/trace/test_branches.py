@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -136,3 +137,23 @@ def test_a_length_that_is_only_looked_at_exports_unless_one_size_differs(tmp_pat
     module.special = 37
     with pytest.raises(InputError, match=r"bakes in the length of x \(test_branches.py:"):
         exported(module, tmp_path / "c")
+
+
+@functools.cache
+def triangle(length):
+    return torch.ones(length, length).tril()
+
+
+class SharedCaches(nn.Module):
+    ramps = {}
+
+    def forward(self, x):
+        if (length := x.shape[1]) not in self.ramps:
+            self.ramps[length] = torch.arange(length)[:, None] / 9
+        return triangle(length) @ x + self.ramps[length]
+
+
+@slow
+def test_caches_in_a_class_or_a_file_export_and_stay_usable(tmp_path):
+    assert not has_if(exported(SharedCaches(), tmp_path / "b"))
+    assert_right_at_every_shape(SharedCaches(), tmp_path / "b")

@@ -61,6 +61,9 @@ def test_half_precision_and_autocast_are_computed_in_fp32():
     found = Examples(prepared(module), {"x": x}, None).call({"x": x})["output"]
     close(found, x @ module.linear.weight.float().T + module.linear.bias.float() + 1)
     assert module.linear.weight.dtype == torch.bfloat16
+    module = Fn(lambda self, x: self.linear(x.half())).half()
+    found = Examples(prepared(module), {"x": x}, None).call({"x": x})["output"]
+    close(found, module.linear.float()(x.half().float()))
 
 
 @dataclass
