@@ -2,14 +2,16 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+
+from .preparing import fresh_copy
 
 
 class _ByEquality(dict[Any, Any]):
@@ -38,6 +40,33 @@ class _ByEquality(dict[Any, Any]):
 
 class _Symbolic(str):
     """The key of a cache entry that was made while tracing."""
+
+
+def with_empty_caches(module: nn.Module, run: Callable[[nn.Module], Any]) -> tuple[nn.Module, set[int]]:
+    """Each size that training left in a cache would be a branch. A cache is a dict by size that a run fills again.
+
+    Also returns the sizes that were dropped, where the caller has to see that results stay the same.
+    """
+
+    def by_size(copy: nn.Module) -> list[dict[Any, Any]]:
+        standard = vars(nn.Module())
+        values = [x for part in copy.modules() for name, x in vars(part).items() if name not in standard]
+        tables = [x for x in values if type(x) in (dict, OrderedDict) and x]
+        return [x for x in tables if all(any(type(part) is int for part in tree_leaves(key)) for key in x)]
+
+    if not by_size(module):
+        return module, set()
+    trial, emptied, sizes = fresh_copy(module), fresh_copy(module), set[int]()
+    for table, kept in zip(by_size(trial), by_size(emptied), strict=True):
+        entries = dict(table)
+        table.clear()
+        with suppress(Exception):  # a table that the code needs
+            run(trial)
+        if table:
+            sizes |= {part for part in tree_leaves(list(kept)) if type(part) is int}
+            kept.clear()
+        table.update(entries)
+    return emptied, sizes
 
 
 def open_own_caches(module: nn.Module) -> None:

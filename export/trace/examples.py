@@ -13,7 +13,7 @@ from mdha.errors import InputError, brief
 from mdha.runtime.bundle.manifest import TensorSpec
 
 from .arguments import Arguments, named_outputs
-from .caches import shared_caches_opened
+from .caches import shared_caches_opened, with_empty_caches
 from .dry_run import DryRun
 from .hidden_state import writes_weights
 from .preparing import fresh_copy
@@ -50,6 +50,22 @@ class Examples:
         self._take(self._guess_axes(0, 1) if axes is None else axes)
         if axes is None and "length" in self.sizes and self.mixes("batch") and not self.mixes("length"):
             self._take(self._guess_axes(1, 0))
+        self.traceable = self._without_cached_sizes()
+
+    def _without_cached_sizes(self) -> nn.Module:
+        with evaluating(self.module):
+            emptied, dropped = with_empty_caches(self.module, lambda copy: self.outputs_of(copy, self.example))
+            for sizes in (self.sizes | {axis: size} for axis in self.sizes for size in dropped if size > 0):
+                if self.fits(sizes) and not self.error_at(sizes):
+                    inputs = self.resized(sizes, 0)
+                    pairs = zip(
+                        self.call(inputs).values(), self.outputs_of(fresh_copy(emptied), inputs).values(), strict=True
+                    )
+                    if not all(
+                        a.shape == b.shape and torch.allclose(a, b, atol=1e-6, equal_nan=True) for a, b in pairs
+                    ):
+                        return self.module
+        return emptied
 
     def _take(self, axes: DynamicAxes) -> None:
         self.specs = [

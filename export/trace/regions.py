@@ -79,7 +79,7 @@ class Region:
         for by_equality in (False, True):  # noqa: B007
             region.symbols, region.error = {}, None
             try:
-                flat = _Flat(fresh_copy(examples.module), call)
+                flat = _Flat(fresh_copy(examples.traceable), call)
                 with shared_caches_opened(flat):
                     region.program = to_program(flat, [*inputs.values()], examples.specs)
             except InputError as error:

@@ -25,7 +25,7 @@ def has_if(report):
     [
         (lambda batch, length: length == 37, "length == 37 (test_branches.py:"),
         (lambda batch, length: batch == 1, "batch < 2"),
-        pytest.param(lambda batch, length: length == 7, "length != 7", marks=slow),
+        pytest.param(lambda batch, length: length == 7, "length == 7", marks=slow),
         pytest.param(lambda batch, length: length % 11 == 0, "Mod(length, 11) == 0", marks=slow),
         pytest.param(lambda batch, length: 2 < batch < 5, "batch", marks=slow),
         pytest.param(lambda batch, length: length == 1, "length < 2", marks=slow),
@@ -80,7 +80,7 @@ def mask_cached_per_length(self, x):
     [causal_unless_one_token, *(pytest.param(x, marks=slow) for x in (padded_under_an_if, mask_cached_per_length))],
 )
 def test_harmless_guards_leave_one_graph(tmp_path, function):
-    module = Fn(function, masks={})
+    module = Fn(function, masks={length: torch.ones(length, length).tril() for length in range(4, 30)})
     assert not has_if(exported(module, tmp_path / "b"))
     assert_right_at_every_shape(module, tmp_path / "b")
 
@@ -157,3 +157,10 @@ class SharedCaches(nn.Module):
 def test_caches_in_a_class_or_a_file_export_and_stay_usable(tmp_path):
     assert not has_if(exported(SharedCaches(), tmp_path / "b"))
     assert_right_at_every_shape(SharedCaches(), tmp_path / "b")
+
+
+@slow
+def test_a_cache_entry_that_differs_from_what_would_be_computed_is_kept(tmp_path):
+    module = Fn(mask_cached_per_length, masks={37: torch.eye(37)})
+    assert has_if(exported(module, tmp_path / "b"))
+    assert_right_at_every_shape(module, tmp_path / "b")
