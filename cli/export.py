@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from .options import Heads, Json, ReportFile, Tolerances, app, parse_tolerances
+from .options import Heads, Json, ReportFile, Tolerances, TrustRemoteCode, app, parse_tolerances
 from .parity_report import showing_parity
 from .terminal import progress_bar, say
 
@@ -23,6 +23,18 @@ def export(
     precision: Literal["fp32", "fp16", "bf16", "int8", "int4", "fp8"] = "fp32",
     max_length: Annotated[int | None, typer.Option(help="[default: the model's own, up to 4096]")] = None,
     max_batch: Annotated[int, typer.Option(help="Rows in one step.")] = 16,
+    task: Annotated[Literal["generate"] | None, typer.Option(help="Derive a cache from your module's forward.")] = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="FILE[:KEY]", help="A training checkpoint to load into it.")
+    ] = None,
+    tokenizer: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A tokenizer.json, or a transformers folder.")
+    ] = None,
+    eos_id: Annotated[
+        list[int] | None, typer.Option(help="A token that ends generation. Repeat it for several.")
+    ] = None,
+    chat_template: Annotated[Path | None, typer.Option(metavar="FILE", help="A Jinja chat template.")] = None,
+    trust_remote_code: TrustRemoteCode = False,
     heads: Heads = None,
     calibration: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Your text or .npz arrays, below fp32.")
@@ -43,6 +55,12 @@ def export(
                 max_length=max_length,
                 max_batch=max_batch,
                 heads=heads,
+                task=task,
+                weights=weights,
+                tokenizer=tokenizer,
+                eos_ids=eos_id,
+                chat_template=chat_template,
+                trust_remote_code=trust_remote_code,
                 calibration=calibration,
                 tolerances=parse_tolerances(tolerance),
                 progress=progress,

@@ -37,6 +37,7 @@ KVType = Annotated[
     Literal["fp16", "fp32"] | None,
     typer.Option(help="The KV cache's type. [default: fp16 for int8 and int4 on mdha's kernels, else the bundle's]"),
 ]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run a transformers model's custom code.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Tolerances = Annotated[
     list[str] | None,

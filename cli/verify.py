@@ -13,6 +13,7 @@ from .options import (
     ReportFile,
     Threads,
     Tolerances,
+    TrustRemoteCode,
     app,
     parse_tolerances,
 )
@@ -28,6 +29,10 @@ def verify(
     inputs: Annotated[
         Path | None, typer.Option(metavar="FILE", help="With --source: your own text, image or .npz arrays.")
     ] = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="FILE[:KEY]", help="With --source: its training checkpoint.")
+    ] = None,
+    trust_remote_code: TrustRemoteCode = False,
     tolerance: Tolerances = None,
     as_json: Json = False,
     report: ReportFile = None,
@@ -42,7 +47,18 @@ def verify(
 
     with showing_parity(as_json, report) as show, progress_bar() as progress:
         options = {"tolerances": parse_tolerances(tolerance), "threads": threads, "device": device}
-        show(assert_parity(bundle, source, backend=backend, inputs=inputs, progress=progress, **options))
+        show(
+            assert_parity(
+                bundle,
+                source,
+                backend=backend,
+                inputs=inputs,
+                weights=weights,
+                trust_remote_code=trust_remote_code,
+                progress=progress,
+                **options,
+            )
+        )
     if polygraphy is not None:
         from mdha.export.verification.polygraphy_cases import write_polygraphy_cases
 

@@ -1,9 +1,9 @@
 """The export, from a model to a verified bundle."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from mdha._folders import check_replaceable, replacing
 from mdha._progress import Progress, silent
@@ -18,7 +18,7 @@ from mdha.runtime.parity.tolerances import tolerances_for
 from .verification.gate import run_gate
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
 
 MAX_BATCH = 1024
 
@@ -33,33 +33,46 @@ def export(
     heads: int | None = None,
     calibration: str | os.PathLike[str] | None = None,
     tolerances: Mapping[str, float] | None = None,
-    example_inputs: "Mapping[str, Tensor] | None" = None,
+    example_inputs: Mapping[str, Any] | None = None,
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     reference: Callable[..., Any] | None = None,
+    task: Literal["generate"] | None = None,
+    tokenizer: Any = None,
+    eos_ids: Iterable[int] | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
     progress: Progress = silent,
 ) -> Report:
     """Writes the bundle at `path` if it passes the parity gate. If not, raises `ParityError` and writes nothing.
 
     `model` is one of our architectures, a SOURCE, or any module with its `example_inputs` by argument
-    name. `reference` is the module that a `Decoder` was mapped from, whose logits it must give.
+    name. With `task="generate"` such a module gets a KV cache and convolution state, derived from its own
+    forward pass; `tokenizer`, `eos_ids` and `chat_template` go with any model that generates. `weights` is a
+    training checkpoint to load into it. `reference` is the module that a `Decoder` was mapped from, whose
+    logits it must give.
     """
-    _check_options(precision, max_length, max_batch, calibration)
+    _check_options(precision, max_length, max_batch, calibration, task)
     tolerances_for(precision, tolerances or {})
     check_replaceable(Path(path), is_bundle, "an mdha bundle")
     progress("Loading the model", 0, 0)
     from .quantization.precision import reduce_precision
-    from .trace.canonical import describe_convolutions, write_graph
-    from .trace.selection import adapter_for
+    from .trace.canonical import describe_convolutions, describe_graph, write_graph
+    from .trace.selection import Options, adapter_for
 
-    adapter = adapter_for(
-        model,
-        example_inputs=example_inputs,
-        dynamic_axes=dynamic_axes,
-        reference=reference,
-        max_length=max_length,
-        max_batch=max_batch,
-        heads=heads,
+    options = Options(
+        example_inputs,
+        dynamic_axes,
+        reference,
+        heads,
+        task,
+        weights,
+        tokenizer,
+        eos_ids,
+        chat_template,
+        trust_remote_code,
     )
+    adapter = adapter_for(model, options, max_length, max_batch)
     progress("Tracing", 0, 0)
     graphs = adapter.trace()
     manifest = Manifest(
@@ -82,10 +95,11 @@ def export(
     with replacing(Path(path), is_bundle, "an mdha bundle") as folder:
         progress("Writing the graph", 0, 0)
         for graph in graphs.values():
+            describe_graph(graph.model, manifest)
             write_graph(graph.model, folder / graph.spec.file)
         manifest.notes = [*adapter.notes, describe_convolutions([graph.model for graph in graphs.values()])]
         if precision != "fp32":
-            data = adapter.cases_from(Path(calibration), manifest) if calibration else adapter.calibration()
+            data = adapter.calibration_from(Path(calibration), manifest) if calibration else adapter.calibration()
             reduce_precision(Bundle(folder, manifest), data, progress)
         cases = adapter.record(adapter.cases(), progress)
         report = run_gate(Bundle(folder, manifest), cases, progress).require("; no bundle was written")
@@ -96,7 +110,9 @@ def export(
     return report
 
 
-def _check_options(precision: str, max_length: Any, max_batch: Any, calibration: Any) -> None:
+def _check_options(precision: str, max_length: Any, max_batch: Any, calibration: Any, task: Any) -> None:
+    if task not in (None, "generate"):
+        raise InputError(f"there is no task {task!r}; pass 'generate', or none for a stateless module")
     if precision not in get_args(Precision):
         raise InputError(f"there is no precision {precision!r}; choose {', '.join(get_args(Precision))}")
     if max_length is not None and (not isinstance(max_length, int) or max_length < 2):
@@ -123,6 +139,7 @@ def _summary(report: Report) -> dict[str, Any]:
         values[found.metric] = max(found.value, values.get(found.metric, found.value))
     return {
         "passed": report.passed,
+        "verdict": report.verdict(),
         "backends": report.backends,
         "worst": worst,
         "tolerances": report.tolerances,

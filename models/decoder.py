@@ -42,7 +42,7 @@ class Decoder(LanguageModel):
         super().__init__(config, cross=False)
 
     def forward(self, tokens: Tensor, padding_mask: Tensor | None = None) -> Tensor:
-        return self._run(tokens, Mixer(tokens, padding_mask, observer=self._observer))
+        return self._run(tokens, Mixer(tokens, padding_mask))
 
     def step(
         self, tokens: Tensor, state: State | None = None, padding_mask: Tensor | None = None

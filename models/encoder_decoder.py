@@ -27,7 +27,7 @@ class EncoderDecoder(LanguageModel):
         source_padding_mask: Tensor | None = None,
         padding_mask: Tensor | None = None,
     ) -> Tensor:
-        mixer = Mixer(tokens, padding_mask, observer=self._observer)
+        mixer = Mixer(tokens, padding_mask)
         mixer.memory = self._encode(source, Mixer(source, source_padding_mask))
         return self._run(tokens, mixer)
 

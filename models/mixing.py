@@ -1,7 +1,7 @@
 """The steps of a forward pass that look across tokens: convolution and attention.
 
-Layers hold the weights and a `Mixer` does these steps, so the same layers serve the eager pass here
-and the fixed-capacity pass that the exporter traces.
+Layers hold the weights and a `Mixer` does these steps, so the same layers serve a whole pass, a padded batch,
+and a step that continues from earlier state.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from .config import AttentionConfig
 from .positions import rotate
 
 Observer = Callable[[str, Tensor], None]
-"""Receives each stage's result and each layer's new state rows, as [batch, length, channels]."""
+"""Receives each stage's result, as [batch, length, channels]."""
 
 _MASKED = -3e4  # Far below any score, and still finite in fp16 after a score is added.
 
@@ -105,14 +105,14 @@ class Mixer:
 
     def stage(self, name: str, x: Tensor) -> Tensor:
         """Marks `x` as the result of a stage, which the parity gate can compare."""
-        self._observe(name, x)
+        if self._observer is not None:
+            self._observer(name, x)
         return x
 
     def convolve(self, layer: str, x: Tensor, weight: Tensor, bias: Tensor | None, causal: bool) -> Tensor:
         history = weight.shape[2] - 1
         if causal and history:
             name = layer + "conv"
-            self._observe(name, x)
             past = self._past.get(name)
             x = F.pad(x, (0, 0, history, 0)) if past is None else torch.cat([past, x], 1)
             if self.real is None:
@@ -144,19 +144,11 @@ class Mixer:
         assert self.memory is not None
         memory, real = self.memory
         k, v = project(memory).chunk(2, -1)
-        self._observe(layer + "cross_key", k)
-        self._observe(layer + "cross_value", v)
         mask = None if real is None else (real | ~real[:, :1])[:, None, None]
         q, k, v = (split_heads(x, config._head_size) for x in (q, k, v))
         return merge_heads(_attention(q, k, v, mask, config, False, 0.0))
 
-    def _observe(self, name: str, x: Tensor) -> None:
-        if self._observer is not None:
-            self._observer(name, x)
-
     def _extend(self, name: str, new: Tensor) -> Tensor:
-        if self._observer is not None:
-            self._observer(name, merge_heads(new))
         self._present[name] = torch.cat([self._past[name], new], 2) if self._past else new
         return self._present[name]
 

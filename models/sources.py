@@ -94,7 +94,7 @@ def call_factory(source: str) -> tuple[nn.Module, Mapping[str, Tensor] | None]:
         raise
     except Exception as error:  # the user's code can raise anything
         raise InputError(f"{source} failed with {type(error).__name__}: {brief(error)}") from error
-    if isinstance(result, Architecture):
+    if isinstance(result, nn.Module):
         return result, None
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], nn.Module)):
         raise InputError(f"{source} must return (module, example_inputs), not {type(result).__name__}")

@@ -59,6 +59,10 @@ class Adapter(ABC):
     def calibration(self) -> list[Case]:
         """The built-in data for measuring activations. None of it is in `cases`."""
 
+    def calibration_from(self, path: Path, manifest: Manifest) -> list[Case]:
+        """The same, from the user's data."""
+        return self.cases_from(path, manifest)
+
     @abstractmethod
     def run(self, case: Case) -> Results:
         """The source model's own forward pass, with no cache."""

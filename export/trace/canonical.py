@@ -1,5 +1,6 @@
 """Writing the canonical graph: standard operators only, with its weights beside it."""
 
+import json
 from collections import Counter
 from pathlib import Path
 
@@ -7,16 +8,17 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
 
+from mdha import __version__
 from mdha.errors import InputError, brief
-from mdha.runtime.bundle.migrations import split_composites
+from mdha.runtime.bundle.manifest import Manifest
 from mdha.runtime.graph.composites import expand
 from mdha.runtime.graph.editing import attributes_of, inputs_of, nodes_of
 
 
 def write_graph(model: ir.Model, path: Path) -> None:
-    split_composites(model)
     NameFixPass()(model)
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", model.opset_imports[""])])
+    model.producer_name, model.producer_version = "mdha", __version__
     expand(model)
     if foreign := sorted({f"{node.domain}::{node.op_type}" for node in model.graph.all_nodes() if node.domain}):
         raise InputError(f"the model uses operators outside standard ONNX: {', '.join(foreign)}")
@@ -26,6 +28,17 @@ def write_graph(model: ir.Model, path: Path) -> None:
         onnx.checker.check_model(path, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise InputError(f"the traced graph is not valid ONNX: {brief(error)}") from None
+
+
+def describe_graph(model: ir.Model, manifest: Manifest) -> None:
+    """Puts in `metadata_props` what someone who has only the ONNX file needs to drive it."""
+    fields = manifest.model_dump(
+        mode="json", include={"format_version", "kind", "source", "precision", "limits", "text"}
+    )
+    fields["state"] = [x.model_dump(include={"name", "output", "role", "update", "initial"}) for x in manifest.state]
+    for name, value in fields.items():
+        if value:
+            model.metadata_props[f"mdha.{name}"] = value if isinstance(value, str) else json.dumps(value)
 
 
 def describe_convolutions(models: list[ir.Model]) -> str:

@@ -205,6 +205,10 @@ class Shapes:
         return self._tables[condition.expr]
 
 
+def at_sizes(expr: Any, sizes: Mapping[str, np.ndarray]) -> Any:
+    return evaluate(expr, sizes, _numpy)
+
+
 def _numpy(name: str, *operands: Any) -> Any:
     return _NUMPY[name](*operands)
 

@@ -1,7 +1,8 @@
-"""Decoders and encoder-decoders as adapters of the pipeline."""
+"""Any causal model as an adapter of the pipeline: ours, transformers', or the user's own."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,180 +11,159 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError, MdhaError, brief
-from mdha.models.checkpoint import Architecture
-from mdha.models.decoder import LanguageModel
-from mdha.models.encoder_decoder import EncoderDecoder
-from mdha.models.mixing import Observer
-from mdha.runtime.bundle.manifest import Limits, Manifest, Reference, StateSpec, TextSettings
+from mdha.models.text import Text
+from mdha.runtime.bundle.manifest import Limits, Manifest, Reference, StageSpec, StateSpec, TextSettings
 from mdha.runtime.parity.cases import Case, Results, Row
-from mdha.runtime.parity.recorder import Recorder, is_conv_state
+from mdha.runtime.parity.recorder import Recorder
 from mdha.runtime.text.tokenizer import Vocabulary
 
-from ..verification.corpus import Corpus, read_sequences
-from .adapter import Adapter, Traced, length_limit
-from .step_graph import state_specs, trace_encoder, trace_step
+from .adapter import DEFAULT_MAX_LENGTH, Adapter, Traced, length_limit
+from .generator_cases import GeneratorCases
+from .hidden_state import refuse_hidden_state
+from .preparing import fresh_copy
+from .streaming.limits import derive_for_all_lengths, source_vocabulary
+from .streaming.plan import Plan
+from .streaming.reference import logits_at, probed
+from .streaming.signature import Signature
+from .streaming.step_graph import encoder_graph, step_graph
 from .tracing import evaluating
 
 MAX_CHUNK = 256
 
-# Tokens per step for each row. Short cases come first, as they locate a fault most exactly.
-_SCHEDULES = {
-    "chunks": [[3, 1, 2, 1, 1, 9, 4, 1, 2]],
-    "one token": [[1]],
-    "prefill": [[37]],
-    "decode": [[2] + [1] * 48],
-    "ragged batch": [
-        [1, 5, 1, 1, 0, 1, 1],
-        [2, 1, 1, 0, 4, 1, 0],
-        [9, 0, 1, 1, 2, 1, 1],
-        [0, 3, 1, 0, 1, 1, 1],
-    ],
-}
 
+@dataclass
+class Generator:
+    """A prepared module, and what its source says about it."""
 
-@contextmanager
-def observed(model: Architecture, observer: Observer) -> Iterator[None]:
-    model._observer = observer
-    try:
-        with evaluating(model):
-            yield
-    finally:
-        model._observer = None
+    module: nn.Module
+    example: Mapping[str, Any]
+    reference: Reference
+    text: Callable[[int], Text]
+    """For the vocabulary's size, which the trace shows."""
+    max_length: int | None = None
+    start_id: int | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    original: Callable[..., Any] | None = None
+    """The module that a `Decoder` was mapped from. The logits are then held to it."""
+    stateless: bool = False
+    """Whether its code is known to keep nothing between calls."""
 
 
 class GeneratorAdapter(Adapter):
-    """`original`, if given, is the user's own module: the logits are then held to it."""
-
-    def __init__(
-        self,
-        model: LanguageModel,
-        original: Callable[..., Any] | None,
-        max_length: int | None,
-        max_batch: int,
-    ) -> None:
-        self._model, self._original, config = model, original, model.config
-        self._length = length_limit(max_length, config.max_length)
-        self._chunk = min(self._length, MAX_CHUNK)
-        self._paired = isinstance(model, EncoderDecoder)
-        self.kind, self.config = (
-            "encoder_decoder" if self._paired else "decoder",
-            config.model_dump(mode="json"),
+    def __init__(self, model: Generator, max_length: int | None, max_batch: int) -> None:
+        self._model, self._signature = model, Signature(model.module, model.example)
+        wanted = length_limit(max_length, model.max_length or max(max_length or 0, DEFAULT_MAX_LENGTH))
+        if not model.stateless:
+            rows = [[1, 0, 1], [0, 1, 1], [1, 0] * min(wanted // 2, max(self._signature.length // 2, 1))]
+            refuse_hidden_state(model.module, [partial(self._probe, ids[:wanted]) for ids in rows])
+        derived = derive_for_all_lengths(model.module, self._signature, wanted)
+        length, size = (
+            length_limit(max_length, derived.terms.limit) if max_length else derived.terms.limit,
+            len(derived.logits),
         )
-        self.limits = Limits(max_length=self._length, max_batch=max_batch, max_chunk=self._chunk)
-        self.notes, self.reference = [], Reference(kind="module", name=type(original or model).__name__)
-        self.text = TextSettings(**{name: self.config[name] for name in TextSettings.model_fields.keys() & self.config})
-        self._targets = Vocabulary(config.vocab_size, self._length, model.tokenizer)
-        size = self.config.get("source_vocab_size") or config.vocab_size
-        self._sources = Vocabulary(size, self._length, model.tokenizer)
+        chunk = min(length, MAX_CHUNK)
+        self._plan, self._text = Plan(derived, chunk), model.text(size)
+        sources = source_vocabulary(derived) if self._signature.paired else None
+        self.kind = "encoder_decoder" if sources else "decoder"
+        self.limits = Limits(max_length=length, max_batch=max_batch, max_chunk=chunk)
+        start = (model.start_id if model.start_id is not None else self._signature.first_id) if sources else None
+        self.text = TextSettings(
+            vocab_size=size, source_vocab_size=sources, eos_ids=list(self._text.eos_ids), start_id=start
+        )
+        settings = {"class": type(model.module).__name__, "max_length": length} | self.text.model_dump(
+            exclude_none=True
+        )
+        self.config = (model.config or settings) | {"eos_ids": self.text.eos_ids}
+        self.reference, self.notes = model.reference, [*model.notes, *self._text.notes]
+        if length < wanted:
+            self.notes.append(f"the model's code or tables end at {length} tokens, so that is the bundle's limit")
+        if sources and model.start_id is None:
+            self.notes.append(f"decoding starts from id {start}, the first of the example's target")
+        vocabularies = [Vocabulary(n, length, self._text.tokenizer) for n in (size, sources or size)]
+        self._cases = GeneratorCases(vocabularies[0], vocabularies[1] if sources else None, chunk, derived.last_only)
+
+    def _probe(self, ids: list[int], module: nn.Module) -> dict[str, Tensor]:
+        return {"logits": self._signature.logits(module, [torch.tensor([ids])] * (1 + self._signature.paired))}
 
     def state(self) -> list[StateSpec]:
-        return state_specs(self._model, self._length, self._chunk)
+        return self._plan.state
+
+    def stages(self) -> list[StageSpec]:
+        return self._plan.stages
 
     def trace(self) -> dict[str, Traced]:
-        graphs = {"model": trace_step(self._model, self.limits, self.state())}
-        if isinstance(self._model, EncoderDecoder):
-            graphs["encoder"] = trace_encoder(self._model, self.limits, self.state())
+        assert self.text is not None
+        # Every graph takes `counts`, read or not, but for those of our own models that never had a convolution.
+        plain = self.config.get("conv") == "none" or self.config.get("kernel_size") == 1
+        counts = not plain or any(spec.role == "conv" for spec in self._plan.state)
+        graphs = {"model": step_graph(self._plan, self.limits, counts)}
+        if self.text.source_vocab_size:
+            graphs["encoder"] = encoder_graph(self._plan, self.text.source_vocab_size)
         return graphs
 
     def write_files(self, folder: Path) -> None:
-        self._model._write_text_files(folder)
+        self._text.write(folder)
 
     def cases(self) -> list[Case]:
-        corpus = Corpus(self._targets, "gate")
-        sources = Corpus(self._sources, "gate") if self._paired else None
-        last_steps = min(3, self._length - 1)
-        schedules = _SCHEDULES | {
-            "text": [self._chunks(min(self._length, 256))] * 3,
-            "maximum length": [self._chunks(self._length - last_steps) + [1] * last_steps],
-        }
-        cases = []
-        for name, schedule in schedules.items():
-            cases.append(case := Case(name))
-            for index, wanted in enumerate(schedule):
-                chunks = np.diff(np.minimum(np.cumsum([0, *wanted]), self._length)).tolist()
-                tokens = corpus.take(sum(chunks) + 1)
-                if name == "ragged batch":
-                    tokens[0] = (0, self._targets.size - 1)[index % 2]
-                size = {"one token": 1, "maximum length": self._length}.get(name, 3 + 7 * index)
-                source = sources.take(min(size, self._length)) if sources else None
-                case.rows.append(_row(tokens, chunks, source, score_all=name != "maximum length"))
-        return cases
+        return self._cases.gate()
 
     def cases_from(self, path: Path, manifest: Manifest) -> list[Case]:
-        smaller = min(self._targets, self._sources, key=lambda vocabulary: vocabulary.size)
-        return self._plain_cases(read_sequences(path, smaller, min(self._length, 512)))
+        return self._cases.from_file(path)
 
     def calibration(self) -> list[Case]:
-        corpus, length = Corpus(self._targets, "calibration"), min(self._length, 512)
-        text = self._plain_cases([corpus.take(length) for _ in range(min(64, 4096 // length))])
-        # First tokens and special ones have activations of their own, which running text hardly shows.
-        added = self._model.tokenizer.get_added_tokens_decoder() if self._model.tokenizer else {}
-        special = [token for token in sorted(added) if token < self._targets.size][:16]
-        firsts = special * 2 + np.random.default_rng(0).integers(self._targets.size, size=24).tolist()
-        starts = self._plain_cases([[first, *corpus.take(min(length, 8) - 1)] for first in firsts])
-        return [*text, Case("starts", [case.rows[0] for case in starts])]
+        return self._cases.calibration(None)
 
-    def _plain_cases(self, sequences: list[list[int]]) -> list[Case]:
-        cases = []
-        for number, tokens in enumerate(sequences, 1):
-            source = [token % self._sources.size for token in tokens] if self._paired else None
-            last_steps = min(4, len(tokens) - 1)
-            chunks = self._chunks(len(tokens) - last_steps) + [1] * last_steps
-            cases.append(Case(f"input {number}", [_row(tokens + tokens[:1], chunks, source, score_all=True)]))
-        return cases
+    def calibration_from(self, path: Path, manifest: Manifest) -> list[Case]:
+        return self._cases.calibration(path)
 
-    def _chunks(self, length: int) -> list[int]:
-        return [min(self._chunk, length - start) for start in range(0, length, self._chunk)]
-
+    @torch.no_grad()
     def run(self, case: Case) -> Results:
-        recorder, history = Recorder(case), self._model.config.kernel_size - 1
+        recorder, state = Recorder(case), {spec.name: spec for spec in self._plan.state}
         for index, row in enumerate(case.rows):
-
-            def observe(name: str, x: Tensor, index: int = index, row: Row = row) -> None:
-                values = x[0].numpy()
-                if is_conv_state(name):
-                    values = np.pad(values, ((history, 0), (0, 0)))
-                    for end in np.cumsum(row.chunks)[np.flatnonzero(row.chunks)]:
-                        recorder.window(name, index, values[end : end + history])
-                elif name.endswith(("cross_key", "cross_value")):
+            recorder.logits_at(index, row.scored, self._logits(row).numpy())
+            for name, rows in probed(self._plan, [torch.tensor([ids]) for ids in (row.tokens[:-1], row.source) if ids]):
+                spec, values = state.get(name), rows.numpy()
+                if spec is None or spec.update == "append":
+                    recorder.tokens(name, index, 0, values)
+                elif spec.update == "constant":
                     recorder.whole(name, index, values)
                 else:
-                    recorder.tokens(name, index, 0, values)
+                    values = np.concatenate([np.broadcast_to(np.float32(spec.initial), spec.shape), values])
+                    for end in np.cumsum(row.chunks)[np.flatnonzero(row.chunks)]:
+                        recorder.window(name, index, values[end : end + spec.shape[0]])
+        results = recorder.results()
+        results.traces = {name: results.traces[name] for name in self._plan.probes}
+        return results
 
-            inputs = [torch.tensor([ids]) for ids in (row.source, row.tokens[:-1]) if ids]
-            with observed(self._model, observe):
-                logits = self._model(*inputs)
-            if self._original is not None:
-                logits = self._original_logits(inputs, logits.shape)
-            recorder.logits(index, 0, logits[0].numpy())
-        return recorder.results()
+    def _logits(self, row: Row) -> Tensor:
+        forward, size = partial(self._forward, row.source), len(self._plan.derived.logits)
+        if self._plan.derived.last_only:
+            return torch.cat([forward(row.tokens[: position + 1]) for position in row.scored])
+        return logits_at(forward, row.tokens[:-1], row.scored, size)
 
-    def _original_logits(self, inputs: list[Tensor], shape: torch.Size) -> Tensor:
-        from .preparing import fresh_copy
-
-        assert self._original is not None
-        original = fresh_copy(self._original) if isinstance(self._original, nn.Module) else self._original
+    def _forward(self, source: list[int] | None, tokens: list[int]) -> Tensor:
+        """[length, vocabulary], from a new copy of the module, as some keep a mask from their last call."""
+        original, size = self._model.original, len(self._plan.derived.logits)
+        rows = [torch.tensor([ids]) for ids in (tokens, source) if ids]
         try:
-            with torch.no_grad():
-                result = original(*inputs)
+            if original is None:
+                with evaluating(module := fresh_copy(self._model.module)):
+                    return self._signature.logits(module, rows).reshape(-1, size).float()
+            result = (fresh_copy(original) if isinstance(original, nn.Module) else original)(*rows[::-1])
         except MdhaError:
             raise
         except Exception as error:  # the user's code can raise anything
+            lengths = " and ".join(str(row.shape[1]) for row in rows)
             raise InputError(
-                f"the reference failed on ids of shape {list(inputs[-1].shape)} ({brief(error)}); "
-                "it must take [batch, length] up to max_length"
+                f"the {'reference' if original else 'model'} failed on {lengths} ids ({brief(error)}); "
+                "it must take [batch, length] up to max_length, so mend it or pass a smaller --max-length"
             ) from error
-        logits = getattr(result, "logits", result[0] if isinstance(result, tuple | list) else result)
-        if not isinstance(logits, Tensor) or logits.shape != shape:
+        logits, shape = (
+            getattr(result, "logits", result[0] if isinstance(result, tuple | list) else result),
+            [1, len(tokens), size],
+        )
+        if not isinstance(logits, Tensor) or list(logits.shape) != shape:
             got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise InputError(f"the reference must return logits {list(shape)}, not {got}; wrap it in a function")
-        return logits.float().cpu()
-
-
-def _row(tokens: list[int], chunks: list[int], source: list[int] | None, score_all: bool) -> Row:
-    length = len(tokens) - 1
-    ends = np.cumsum(chunks)
-    # In a long row, the tokens on both sides of each cut, where state is handed over.
-    edges = sorted({int(p) for end in ends for p in (end - 2, end - 1, end, end + 1) if 0 <= p < length} | {0})
-    traced = list(range(length)) if length <= 64 else edges
-    return Row(tokens, chunks, list(range(length)) if score_all else edges, traced, source)
+            raise InputError(f"the reference must return logits {shape}, not {got}; wrap it in a function")
+        return logits[0].float().cpu()

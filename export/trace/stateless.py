@@ -1,6 +1,8 @@
 """Our encoders and vision models as adapters of the pipeline."""
 
+import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,16 +15,24 @@ from mdha.models.huggingface import Pretrained
 from mdha.models.mixing import Mixer
 from mdha.models.vision import VisionTransformer
 from mdha.runtime.bundle.image_settings import ImageSettings
-from mdha.runtime.bundle.manifest import GraphSpec, HeadSettings, Limits, Manifest, Reference, TensorSpec, TextSettings
+from mdha.runtime.bundle.manifest import (
+    GraphSpec,
+    HeadSettings,
+    Limits,
+    Manifest,
+    Reference,
+    StageSpec,
+    TensorSpec,
+    TextSettings,
+)
 from mdha.runtime.inputs.arrays import checked, read_arrays, read_inputs
 from mdha.runtime.parity.cases import Case, Results
-from mdha.runtime.parity.recorder import Recorder, is_conv_state
+from mdha.runtime.parity.recorder import Recorder
 from mdha.runtime.text.tokenizer import Vocabulary
 
 from ..verification.corpus import Corpus, read_sequences
 from .adapter import Adapter, Traced, length_limit
-from .generator import observed
-from .tracing import named, trace
+from .tracing import evaluating, named, trace
 
 
 def with_spec(model: ir.Model, inputs: list[TensorSpec], axes: dict[str, tuple[int, int]]) -> Traced:
@@ -73,14 +83,20 @@ class _OurAdapter(Adapter):
     def write_files(self, folder: Path) -> None:
         self._model._write_text_files(folder)
 
+    def stages(self) -> list[StageSpec]:
+        """As the layers of `models/` name them: `layers.N.stage`, with a suffix for Q, K or V."""
+        stages = [StageSpec(name="embedding_sum", stage="embedding", layer=None)]
+        for name in list(self.run(self.cases()[0]).traces)[1:]:
+            _, layer, part = name.split(".")
+            stage: Any = re.sub("_[qkv]$", "", part).replace("_", "-")
+            stages.append(StageSpec(name=name, stage=stage, layer=int(layer), module=f"layers.{layer}"))
+        return stages
+
     def run(self, case: Case) -> Results:
         recorder = Recorder(case)
 
-        def observe(name: str, x: Tensor) -> None:
-            if not is_conv_state(name):
-                recorder.whole(name, 0, x.numpy())
-
-        with observed(self._model, observe):
+        self._model._observer = lambda name, x: recorder.whole(name, 0, x.numpy())  # The model is our own copy.
+        with evaluating(self._model):
             result = self._result({name: torch.from_numpy(x) for name, x in case.inputs.items()})
         recorder.output(self._output, result.numpy(), classes=self._output == "scores")
         return recorder.results()
@@ -152,7 +168,9 @@ class VisionAdapter(_OurAdapter):
         if original is not None:
             self.reference, self.notes = Reference(kind="transformers", name=original.name), list(original.notes)
         elif model._origin is not None:
-            self.reference = Reference(kind="reimplementation", name=model._origin.name)
+            self.reference = Reference(
+                kind="reimplementation", name=model._origin.name, assumed=list(model._origin.assumed)
+            )
         self._shape = [model.config.channels, model.config.image_size, model.config.image_size]
         config = model.config
         self.head = HeadSettings(output="scores", labels=list(config.labels))

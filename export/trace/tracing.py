@@ -1,5 +1,6 @@
 """From a PyTorch module to a clean ONNX graph, through `torch.export`."""
 
+import ast
 import io
 import logging
 import sys
@@ -17,7 +18,6 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export._patches import register_gru_while_loop_decomposition, register_lstm_while_loop_decomposition
 
-from mdha import __version__
 from mdha.errors import InputError, MdhaError, brief
 from mdha.runtime.bundle.manifest import TensorSpec
 from mdha.runtime.graph.composites import DOMAIN
@@ -25,25 +25,12 @@ from mdha.runtime.graph.editing import add_weight, array_of, attributes_of, inpu
 
 from .masks import expand_masks
 
-OPSET, IR_VERSION = 24, 11  # TensorRT 11 documents opsets up to 24.
-
-
-def block(kind: str, inputs: Sequence[Tensor | None], like: Sequence[Any], **attributes: Any) -> Sequence[Tensor]:
-    """Traces as one node of the `mdha` domain. `like` has a tensor or a (dtype, shape) for each output."""
-    outputs = [(x.dtype, x.shape) if isinstance(x, Tensor) else x for x in like]
-    return torch.onnx.ops.symbolic_multi_out(
-        f"{DOMAIN}::{kind}",
-        [x for x in inputs if x is not None],
-        attributes,
-        dtypes=[dtype for dtype, _ in outputs],
-        shapes=[shape for _, shape in outputs],
-        version=1,
-    )
+OPSET = 24  # TensorRT 11 documents opsets up to 24.
 
 
 def named(name: str, x: Tensor) -> Tensor:
     """Gives `x` this name in the graph."""
-    return block("Name", [x], [x], name=name)[0]
+    return torch.onnx.ops.symbolic(f"{DOMAIN}::Name", [x], {"name": name}, dtype=x.dtype, shape=x.shape, version=1)
 
 
 @contextmanager
@@ -86,7 +73,7 @@ def _quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _reported() -> Iterator[None]:
+def reported() -> Iterator[None]:
     try:
         with _quiet():
             yield
@@ -107,7 +94,7 @@ def to_program(module: nn.Module, inputs: Sequence[Tensor], specs: Sequence[Tens
     dynamic = [
         {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)} for spec in specs
     ]
-    with _reported(), evaluating(module), _traceable(module):
+    with reported(), evaluating(module), _traceable(module):
         return torch.export.export(module, (list(inputs),), dynamic_shapes=(dynamic,), strict=False)
 
 
@@ -148,7 +135,7 @@ def _causal_hint(mask: Tensor | None, is_causal: bool | None = None, size: int |
 
 def to_onnx(program: ExportedProgram, specs: Sequence[TensorSpec], outputs: list[str]) -> ir.Model:
     """The second half of `trace`."""
-    with _reported(), torch.no_grad(), _recurrent_at_any_length():
+    with reported(), torch.no_grad(), _recurrent_at_any_length():
         converted = torch.onnx.export(
             program,
             opset_version=OPSET,
@@ -167,8 +154,8 @@ def to_onnx(program: ExportedProgram, specs: Sequence[TensorSpec], outputs: list
     _fold_weights(model)
     for name, value in list(model.graph.initializers.items()):
         value.name = name.removeprefix("model.") if name.count(".") > 1 else name
+    _name_nodes(model)
     ClearMetadataAndDocStringPass()(model)  # Stack traces would put the user's paths in the bundle.
-    model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "mdha", __version__
     return model
 
 
@@ -186,6 +173,15 @@ def _name_axes(model: ir.Model, specs: Sequence[TensorSpec]) -> None:
         value.shape = ir.Shape(spec.shape)
     for value in (value for node in model.graph for value in node.outputs if value.shape is not None):
         value.shape = ir.Shape([x if isinstance(x, int) else names.get(x.value) for x in value.shape or ()])
+
+
+def _name_nodes(model: ir.Model) -> None:
+    """By the module that each comes from, or where the optimiser lost that, the module of the node before."""
+    module = ""
+    for index, node in enumerate(model.graph):
+        if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
+            module = (["", *ast.literal_eval(scopes)][-2]).partition(".")[2]
+        node.name = f"{module}/{node.op_type}_{index}".removeprefix("/")
 
 
 def _apply_names(model: ir.Model) -> None:

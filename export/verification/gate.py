@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from mdha.runtime.bundle.engine_records import check_engines
 from mdha.runtime.bundle.files import Bundle, open_bundle
 from mdha.runtime.parity.cases import Case, Results, load_cases
 from mdha.runtime.parity.check import check, new_report
-from mdha.runtime.parity.recorder import is_conv_state, is_kv_state
 from mdha.runtime.parity.report import Report
 from mdha.runtime.parity.self_check import remember
+from mdha.runtime.parity.tolerances import tolerances_for
+from mdha.runtime.text.tokenizer import open_tokenizer
 
 
 def run_gate(bundle: Bundle, cases: list[Case], progress: Progress = silent) -> Report:
@@ -32,8 +34,8 @@ def run_gate(bundle: Bundle, cases: list[Case], progress: Progress = silent) -> 
     return report
 
 
-def _stages(cases: list[Case]) -> list[str]:
-    return [name for name in cases[0].expected["source"].traces if not (is_conv_state(name) or is_kv_state(name))]
+def _stages(bundle: Bundle) -> list[str]:
+    return [stage.name for stage in bundle.manifest.stages]
 
 
 def _check_canonical(
@@ -41,7 +43,7 @@ def _check_canonical(
 ) -> list[Results]:
     from mdha.runtime.backends.onnx import CanonicalBackend
 
-    with closing(CanonicalBackend(bundle, threads, _stages(cases))) as backend:
+    with closing(CanonicalBackend(bundle, threads, _stages(bundle))) as backend:
         return check(backend, cases, report, progress)
 
 
@@ -54,7 +56,7 @@ def _check(backend: Backend, bundle: Bundle, cases: list[Case], report: Report, 
         from mdha.runtime.backends.cpu import CpuBackend
 
         closer = new_report(bundle.manifest, report.tolerances)
-        with closing(CpuBackend(bundle, probes=_stages(cases))) as probed:
+        with closing(CpuBackend(bundle, probes=_stages(bundle))) as probed:
             check(probed, cases, closer)
         report.departure = closer.departure or report.departure
 
@@ -67,6 +69,8 @@ def verify(
     inputs: str | os.PathLike[str] | None = None,
     example_inputs: Mapping[str, Any] | None = None,
     reference: Callable[..., Any] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
     tolerances: Mapping[str, float] | None = None,
     threads: int | None = None,
     device: int = 0,
@@ -79,13 +83,15 @@ def verify(
     """
     opened = open_bundle(bundle)
     check_engines(opened)
-    report = new_report(opened.manifest, dict(tolerances or {}))
+    tolerances_for(opened.manifest.precision, tolerances or {})
     if source is not None:
-        cases = _fresh_cases(opened, source, inputs, example_inputs, reference, progress)
+        given = {"example_inputs": example_inputs, "reference": reference, "weights": weights}
+        opened, cases = _from_source(opened, source, inputs, given | {"trust_remote_code": trust_remote_code}, progress)
     elif inputs is not None:
         raise InputError("--inputs needs --source, the model that computes the reference for them")
     else:
         cases = load_cases(opened)
+    report = new_report(opened.manifest, dict(tolerances or {}))
     chosen = open_backend(opened, backend, device, threads, self_check=False)
     with closing(chosen):
         _check_canonical(opened, cases, report, threads, progress)
@@ -101,26 +107,37 @@ def assert_parity(bundle: str | os.PathLike[str], source: Any = None, **options:
     return verify(bundle, source, **options).require()
 
 
-def _fresh_cases(
-    bundle: Bundle, source: Any, inputs: Any, example_inputs: Any, reference: Any, progress: Progress
-) -> list[Case]:
-    from ..trace.selection import adapter_for
+def _from_source(
+    bundle: Bundle, source: Any, inputs: Any, given: dict[str, Any], progress: Progress
+) -> tuple[Bundle, list[Case]]:
+    """Cases with new references, and the bundle with a manifest that says where they came from."""
+    from ..trace.selection import Options, adapter_for
 
-    manifest = bundle.manifest
-    specs = manifest.graphs["model"].inputs
-    axes = {x.name: {i: axis for i, axis in enumerate(x.shape) if isinstance(axis, str)} for x in specs}
-    adapter = adapter_for(
-        source,
-        example_inputs=example_inputs,
-        dynamic_axes=axes if manifest.kind == "module" else None,
-        reference=reference,
-        max_length=manifest.limits.max_length,
-        max_batch=manifest.limits.max_batch,
-        heads=manifest.config.get("heads") if Path(str(source)[:255]).is_file() else None,
-    )
-    theirs, ours = adapter.config | {"kind": adapter.kind}, manifest.config | {"kind": manifest.kind}
-    for name in ("kind", "vocab_size", "output", "labels", "image_size", "channels"):
-        if theirs.get(name) != ours.get(name):
+    manifest, options = bundle.manifest, Options(**given)
+    if manifest.generates:
+        options.task = "generate"
+        options.tokenizer = open_tokenizer(bundle.file("tokenizer.json"))
+    if manifest.kind == "module":
+        specs = manifest.graphs["model"].inputs
+        options.dynamic_axes = {x.name: {i: n for i, n in enumerate(x.shape) if isinstance(n, str)} for x in specs}
+    if isinstance(source, str | os.PathLike) and os.path.isfile(source):
+        options.heads = manifest.config.get("heads")
+    adapter = adapter_for(source, options, manifest.limits.max_length, manifest.limits.max_batch)
+    pairs = {
+        "kind": (adapter.kind, manifest.kind),
+        "vocab_size": (adapter.text.vocab_size if adapter.text else 0, manifest.vocab_size),
+        "output or labels": (adapter.head, manifest.head),
+        "image size": [x and (x.size, x.channels) for x in (adapter.image, manifest.image)],
+    }
+    for name, (theirs, ours) in pairs.items():
+        if theirs != ours:
             raise InputError(f"the source is not this bundle's model: they differ in {name}")
     cases = adapter.cases() if inputs is None else adapter.cases_from(Path(inputs), manifest)
-    return adapter.record(cases, progress)
+    # A bundle from another release may keep other state for the same model, such as that of identity taps.
+    shapes = {spec.name: spec.shape for spec in adapter.state()}
+    excused = [spec.name for spec in manifest.state if shapes.get(spec.name) != spec.shape]
+    for case in cases:
+        case.excused = frozenset(excused)
+    notes = [f"not compared, as the source has no such state: {', '.join(excused)}"] * bool(excused)
+    changes = {"reference": adapter.reference, "notes": [*manifest.notes, *notes]}
+    return replace(bundle, manifest=manifest.model_copy(update=changes)), adapter.record(cases, progress)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -52,15 +53,12 @@ def open_pretrained(
 
     Without `own_tokenizer` the caller has another one, so the model's need not be usable.
     """
-    import transformers
-
     repository = Repository.of(source, trust_remote_code)
     config = read_config(repository)
     kind = _kind(config, repository)
     module, notes = _module(repository, config, kind)
-    name = f"{type(module).__name__}, version {transformers.__version__}"
     if kind == "image_classifier":
-        return Pretrained(module, kind, name, Text(), None, None, None, notes, repository)
+        return Pretrained(module, kind, _name(module), Text(), None, None, None, notes, repository)
 
     try:
         text = read_text_settings(repository)
@@ -68,6 +66,25 @@ def open_pretrained(
         if own_tokenizer:
             raise InputError(f"{error}; or give another with --tokenizer") from error
         text = Text()
+    return _language_model(module, kind, text, notes, repository)
+
+
+def pretrained_of(module: Any) -> Pretrained | None:
+    """For a transformers language model that is already in memory. It must be a copy, as it is set up to trace."""
+    transformers = sys.modules.get("transformers")
+    if transformers is None or not isinstance(module, transformers.PreTrainedModel) or not module.can_generate():
+        return None
+    module.set_experts_implementation("batched_mm")
+    if module.config._attn_implementation not in ("eager", "sdpa"):
+        module.set_attn_implementation("eager")
+    return _language_model(module, "seq2seq" if module.config.is_encoder_decoder else "causal", Text(), (), None)
+
+
+def _name(module: Any) -> str:
+    return f"{type(module).__name__}, version {sys.modules['transformers'].__version__}"
+
+
+def _language_model(module: Any, kind: Kind, text: Text, notes: tuple[str, ...], repository: Any) -> Pretrained:
     decoder = module.config.get_text_config(decoder=True)
     size = getattr(module.get_output_embeddings(), "out_features", None) or decoder.vocab_size
     # A chat model's end of turn is often named only as its tokenizer's `eos_token`.
@@ -77,10 +94,14 @@ def open_pretrained(
     if kind == "seq2seq":
         start = next(iter(_ids(module, "decoder_start_token_id") or _ids(module, "bos_token_id")), None)
         if start is None:
-            raise InputError(f"{repository} names no first target token; set decoder_start_token_id in its config")
+            raise InputError(
+                f"{repository or 'the model'} names no first target token; set decoder_start_token_id in its config"
+            )
     longest = getattr(decoder, "max_position_embeddings", None) or getattr(decoder, "max_seq_len", None)
     longest = longest if longest and longest > 0 else None
-    return Pretrained(module, kind, name, text, size, start, longest, (*notes, *_unapplied(module)), repository)
+    return Pretrained(
+        module, kind, _name(module), text, size, start, longest, (*notes, *_unapplied(module)), repository
+    )
 
 
 def read_config(repository: Repository) -> Any:

@@ -91,6 +91,8 @@ class Reference(Record):
     name: str = ""
     assumed: list[str] = []
     """What a reimplementation took for granted, since the source's files do not say."""
+    logits_only: bool = False
+    """Whether state and stages came from the mapped model instead, which shows only that its graph is right."""
 
     def __str__(self) -> str:
         text = {

@@ -70,11 +70,11 @@ def migrate_graph(model: ir.Model, format_version: int) -> None:
             kind, inputs, attributes = json.loads(metadata.pop("mdha.call"))
             metadata[CALL] = json.dumps({"op": kind, "version": 1, "inputs": inputs, "attributes": attributes})
     lift(model, {("Layout", 1): _layout, ("CachedAttention", 1): _cached_attention})
-    split_composites(model)
+    _split_composites(model)
     expand(model)
 
 
-def split_composites(model: ir.Model) -> None:
+def _split_composites(model: ir.Model) -> None:
     for node in nodes_of(model, "Layout", DOMAIN):
         op, (tokens, positions, *rest) = Builder(), inputs_of(node)
         places = op(f"{DOMAIN}::Positions", tokens, positions, **attributes_of(node))

@@ -48,6 +48,8 @@ class Case:
     """For stateless models."""
     expected: dict[str, Results] = field(default_factory=dict)
     """From the "source" model and, below fp32, from the "canonical" graph too."""
+    excused: frozenset[str] = frozenset()
+    """State that a source given to `verify` does not have. Any other that lacks a reference fails the check."""
 
 
 def save_cases(folder: Path, cases: list[Case]) -> None:

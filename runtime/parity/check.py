@@ -27,7 +27,13 @@ def versions(*packages: str) -> dict[str, str]:
 def new_report(manifest: Manifest, overrides: dict[str, float] | None = None) -> Report:
     limits = tolerances_for(manifest.precision, manifest.tolerances | (overrides or {}))
     tools = manifest.tools | versions("onnxruntime", "onnxruntime-gpu", "numpy")
-    return Report(manifest.precision, asdict(limits), notes=list(manifest.notes), versions=tools)
+    return Report(
+        manifest.precision,
+        asdict(limits),
+        notes=list(manifest.notes),
+        versions=tools,
+        reference=str(manifest.reference),
+    )
 
 
 def check(backend: Backend, cases: list[Case], report: Report, progress: Progress = silent) -> list[Results]:

@@ -1,24 +1,19 @@
 """The one comparer: results against a reference, as numbers beside tolerances."""
 
 import math
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from ..backends.base import Backend
+from ..bundle.manifest import StageSpec, StateSpec
 from .cases import Case, Results
-from .recorder import is_conv_state, is_kv_state, trace_steps
+from .recorder import trace_steps
 from .report import Departure, Measurement, Report
 from .tolerances import Tolerances
 
-_STAGES = {
-    "embedding": "embedding",
-    "projection": "projection",
-    "conv": "convolution",
-    "feed_forward": "feed-forward",
-    "cross": "cross-attention",
-}
+_METRICS = {"replace": "conv state", "append": "K/V", "constant": "K/V"}
+_STAGE_OF_ROLE = {"conv": "convolution", "cross_key": "cross-attention", "cross_value": "cross-attention"}
 
 
 class Comparison:
@@ -27,9 +22,16 @@ class Comparison:
     def __init__(self, backend: Backend, cases: list[Case], results: list[Results], limits: Tolerances) -> None:
         self._name, self._simulated, self._limits = backend.name, backend.simulated, limits
         self._runs = list(zip(cases, results, strict=True))
+        manifest = self._manifest = backend.manifest
+        self._state = {spec.name: spec for spec in manifest.state if spec.name not in cases[0].excused}
         traces = [case.expected["source"].traces for case in cases]
+        declared: dict[str, StateSpec | StageSpec] = {x.name: x for x in manifest.stages} | self._state  # type: ignore[assignment]
+        self._declared = {name: declared[name] for name in (*traces[0], *self._state) if name in declared}
+        """In the order in which the model computes them."""
         self._typical = {
-            name: float(np.median(np.concatenate([found[name][:, -1] for found in traces]))) for name in traces[0]
+            name: float(np.median(np.concatenate([found[name][:, -1] for found in traces])))
+            for name in self._declared
+            if all(name in found for found in traces)
         }
         sketches = [case.expected["source"].arrays["sketch"] for case in cases if case.rows]
         self._logits = float(np.median(np.concatenate(sketches)[:, -1])) if sketches else 0.0
@@ -44,7 +46,7 @@ class Comparison:
         layers: dict[int, float] = {}
         for case, actual in self._runs:
             for name, errors in self._trace_errors(case.expected["source"], actual):
-                if (layer := _layer(name)) is not None:
+                if (layer := self._declared[name].layer) is not None:
                     layers[layer] = float(np.max([layers.get(layer, 0.0), errors.max()]))
         report.by_layer[self._name] = [layers[layer] for layer in sorted(layers)]
         case, actual = max(self._runs, key=lambda run: len(run[0].rows[0].chunks) if run[0].rows else 0)
@@ -53,10 +55,13 @@ class Comparison:
             report.by_step[self._name] = [float(errors[steps == step].max()) for step in np.unique(steps)]
 
     def _trace_errors(self, expected: Results, actual: Results) -> Iterator[tuple[str, np.ndarray]]:
-        """In the order in which the model computes them."""
-        for name, typical in self._typical.items():
-            if name in actual.traces and name in expected.traces:
-                yield name, _sketch_errors(expected.traces[name], actual.traces[name], typical)
+        """Only some back ends show their stages. State that either side lacks is an infinite error."""
+        for name in self._declared:
+            theirs, ours = expected.traces.get(name), actual.traces.get(name)
+            if theirs is not None and ours is not None and theirs.shape == ours.shape and name in self._typical:
+                yield name, _sketch_errors(theirs, ours, self._typical[name])
+            elif name in self._state:
+                yield name, np.full(1, math.inf)
 
     def _errors(self) -> Iterator[Measurement]:
         for origin, (error, state) in self._bounds.items():
@@ -65,8 +70,8 @@ class Comparison:
                     continue
                 found = {"logits" if case.rows else "outputs": (_output_errors(expected, actual, self._logits), error)}
                 traces = dict(self._trace_errors(expected, actual))
-                for metric, chosen in (("conv state", is_conv_state), ("K/V", is_kv_state)):
-                    if errors := [errors for name, errors in traces.items() if chosen(name)]:
+                for metric in dict.fromkeys(_METRICS.values()):
+                    if errors := [traces[name] for name, x in self._state.items() if _METRICS[x.update] == metric]:
                         found[metric] = (np.concatenate(errors), state)
                 for metric, (values, tolerance) in found.items():
                     yield Measurement(self._name, origin, case.name, metric, float(values.max()), tolerance)
@@ -104,34 +109,26 @@ class Comparison:
             return None
         case, actual = next(run for run in self._runs if run[0].name == failed.case)
         expected, (error, state) = case.expected[failed.reference], self._bounds[failed.reference]
-        candidates = [
-            (name, errors, trace_steps(case, name, len(errors)), state)
-            for name, errors in self._trace_errors(expected, actual)
-        ]
-        errors = _output_errors(expected, actual, self._logits)
-        steps = _logit_steps(case) if case.rows else np.zeros(len(errors), int)
-        candidates.append(("logits" if case.rows else "outputs", errors, steps, error))
+        compared = dict(self._trace_errors(expected, actual))
+        updates = {name: spec.update for name, spec in self._state.items()}
+        candidates = [(name, x, trace_steps(case, updates.get(name), len(x)), state) for name, x in compared.items()]
+        errors, output = _output_errors(expected, actual, self._logits), "logits" if case.rows else "outputs"
+        candidates.append((output, errors, _logit_steps(case) if case.rows else np.zeros(len(errors), int), error))
         found = [
-            (int(steps[bad].min()), order, name, float(errors[bad].max()))
+            (int(steps[: len(bad)][bad].min()), order, name, float(errors[bad].max()))
             for order, (name, errors, steps, bound) in enumerate(candidates)
             if (bad := ~(errors <= bound)).any()
         ]
         # K/V are read after the last step, so they blame the step that wrote a row for later damage to it.
-        staged = [item for item in found if not is_kv_state(item[2]) and item[2] != "logits"]
-        step, _, name, worst = min(staged if staged and "embedding_sum" in actual.traces else found)
-        return Departure(self._name, case.name, step, _layer(name), _stage(name), name, worst)
-
-
-def _layer(name: str) -> int | None:
-    match = re.match(r"layers\.(\d+)\.", name)
-    return int(match[1]) if match else None
-
-
-def _stage(name: str) -> str:
-    if name in ("logits", "outputs"):
-        return "head" if name == "logits" else "output"
-    last = name.rpartition(".")[2]
-    return next((stage for start, stage in _STAGES.items() if last.startswith(start)), "attention")
+        staged = [item for item in found if item[2] != output and updates.get(item[2], "replace") == "replace"]
+        has_stages = bool(compared.keys() - updates.keys())
+        step, _, name, worst = min(staged if staged and has_stages else found)
+        if (spec := self._declared.get(name)) is not None:
+            stage = spec.stage if isinstance(spec, StageSpec) else _STAGE_OF_ROLE.get(spec.role, "attention")
+            return Departure(self._name, case.name, step, spec.layer, stage, name, worst, spec.module)
+        # The head is to blame only if all that comes before it was compared with the same reference.
+        whole = has_stages and not (self._manifest.reference.logits_only and failed.reference == "source")
+        return Departure(self._name, case.name, step, None, "head" if whole and case.rows else "output", name, worst)
 
 
 def _logit_steps(case: Case) -> np.ndarray:
@@ -157,9 +154,9 @@ def _output_errors(expected: Results, actual: Results, typical: float) -> np.nda
         worst = np.maximum(shift, np.abs(theirs["logprobs"] - ours["logprobs"]).max(1) / spread)
         return np.asarray(np.maximum(worst, _sketch_errors(theirs["sketch"], ours["sketch"], typical)))
     errors = []
-    for name in (name for name in theirs if name.startswith("output:")):
+    for name in (name for name in theirs | ours if name.startswith("output:")):
         shape = name.replace("output:", "shape:", 1)
-        if not np.array_equal(theirs[shape], ours[shape]):
+        if name not in ours or name not in theirs or not np.array_equal(theirs[shape], ours[shape]):
             errors.append(math.inf)
             continue
         difference = np.where(theirs[name] == ours[name], 0, np.abs(theirs[name] - ours[name]))

@@ -9,6 +9,7 @@ from ..engine.sampler import likeliest, log_sum_exp
 from .cases import Case, Results
 
 _SKETCH, _TOP, _DRAWN, _WHOLE_ROWS, _OUTPUT_VALUES = 8, 64, 32, 16, 2**16
+_LOGITS_AT_ONCE = 2**21
 
 
 @lru_cache(maxsize=32)
@@ -28,19 +29,11 @@ def _spaced(size: int, count: int) -> np.ndarray:
     return np.arange(size) if size <= count else np.arange(count) * (size - 1) // (count - 1)
 
 
-def is_conv_state(name: str) -> bool:
-    return name.endswith(".conv")
-
-
-def is_kv_state(name: str) -> bool:
-    return name.endswith(("key", "value"))
-
-
-def trace_steps(case: Case, name: str, size: int) -> np.ndarray:
-    """The step that produced each row of a trace."""
-    if not case.rows or name.endswith(("cross_key", "cross_value")):
+def trace_steps(case: Case, update: str | None, size: int) -> np.ndarray:
+    """The step that produced each row of a trace. `update` is a state's rule, and None for a stage."""
+    if not case.rows or update == "constant":
         return np.zeros(size, int)
-    if is_conv_state(name):
+    if update == "replace":
         return np.concatenate([np.flatnonzero(row.chunks) for row in case.rows])
     return np.concatenate([row.steps_at(row.traced) for row in case.rows])
 
@@ -68,17 +61,21 @@ class Recorder:
         self._traces[name][row].append(sketch(values[_spaced(len(values), _WHOLE_ROWS)]))
 
     def logits(self, row: int, start: int, values: np.ndarray) -> None:
-        plan = self._case.rows[row]
-        picked = _within(plan.scored, start, len(values))
-        if not len(picked):
-            return
-        before = sum(len(earlier.scored) for earlier in self._case.rows[:row])
-        logprobs = self._distribution(row, before + int(np.searchsorted(plan.scored, start)), values[picked])
-        following = np.array(plan.tokens)[start + picked + 1]
-        self._arrays["next"][row].append(logprobs[np.arange(len(picked)), following])
-        means = values[picked].mean(1, np.float64)
-        self._arrays["mean"][row].append(means)
-        self._arrays["sketch"][row].append(sketch(values[picked] - means[:, None]))
+        """[n, vocabulary] for the positions from `start`."""
+        picked = _within(self._case.rows[row].scored, start, len(values))
+        self.logits_at(row, (start + picked).tolist(), values[picked])
+
+    def logits_at(self, row: int, positions: list[int], values: np.ndarray) -> None:
+        """For scored positions that follow each other. A few at a time, as their float64 copies are large."""
+        plan, before = self._case.rows[row], sum(len(earlier.scored) for earlier in self._case.rows[:row])
+        size = max(1, _LOGITS_AT_ONCE // values.shape[1])
+        for start in range(0, len(positions), size):
+            places, logits = np.array(positions[start : start + size]), values[start : start + size]
+            logprobs = self._distribution(row, before + int(np.searchsorted(plan.scored, places[0])), logits)
+            self._arrays["next"][row].append(logprobs[np.arange(len(places)), np.array(plan.tokens)[places + 1]])
+            means = logits.mean(1, np.float64)
+            self._arrays["mean"][row].append(means)
+            self._arrays["sketch"][row].append(sketch(logits - means[:, None]))
 
     def output(self, name: str, values: np.ndarray, classes: bool) -> None:
         """A stateless model's result. NaN anywhere in it spoils the sample."""

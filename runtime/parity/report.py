@@ -38,10 +38,15 @@ class Departure:
     stage: str
     tensor: str
     error: float
+    module: str = ""
+    """The source model's own name for the place."""
 
     def __str__(self) -> str:
         place = self.stage if self.layer is None else f"layer {self.layer}, {self.stage}"
-        return f"{place} ({self.tensor}), at step {self.step} of case '{self.case}' on {self.backend}"
+        within = f", from the module {self.module}" if self.module else ""
+        if self.stage == "output":
+            place = "the output, and nothing before it that was compared"
+        return f"{place} ({self.tensor}{within}), at step {self.step} of case '{self.case}' on {self.backend}"
 
 
 @dataclass
@@ -58,6 +63,8 @@ class Report:
     """Per back end, the error of the logits at each step of the case with the most steps."""
     notes: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
+    reference: str = ""
+    """What computed the results that the back ends were held to."""
 
     @property
     def passed(self) -> bool:
@@ -73,7 +80,9 @@ class Report:
     def verdict(self) -> str:
         if self.passed:
             places = ", ".join(name + " (simulated)" * (how == "simulated") for name, how in self.backends.items())
-            return f"parity passed in {self.precision} on {places}"
+            return f"parity passed in {self.precision} on {places}" + f", against {self.reference}" * bool(
+                self.reference
+            )
         first = next(measurement for measurement in self.measurements if not measurement.passed)
         found = (
             f"parity failed on {first.backend}: {first.metric} is {first.value:.3g} against a tolerance of "

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from mdha import InputError
-from mdha.export.trace.selection import adapter_for
+from mdha.export.trace.selection import Options, adapter_for
 
 from .user_modules import Fn
 
@@ -18,7 +18,7 @@ def check(function):
     module.register_buffer("steps", torch.tensor(0))
     before = copy.deepcopy(module.state_dict())
     try:
-        adapter_for(module, example_inputs={"x": torch.randn(2, 5, 4)}, max_length=40, max_batch=4)
+        adapter_for(module, Options({"x": torch.randn(2, 5, 4)}), max_length=40, max_batch=4)
     finally:
         torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
         assert (module.calls, module.last, module.seen) == (0, None, [])
@@ -81,7 +81,7 @@ def test_state_that_changes_later_results_is_refused_by_name(function, named):
 def test_randomness_in_eval_mode_is_refused_by_name(function):
     module = nn.Sequential(nn.Linear(4, 4), Fn(function))
     with pytest.raises(InputError, match=r"^1 \(Fn\) draws random numbers"):
-        adapter_for(module, example_inputs={"input": torch.randn(2, 5, 4)}, max_length=40, max_batch=4)
+        adapter_for(module, Options({"input": torch.randn(2, 5, 4)}), max_length=40, max_batch=4)
 
 
 def kept_for_logging(self, x):

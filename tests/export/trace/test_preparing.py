@@ -103,9 +103,9 @@ def test_torchs_encoder_takes_a_causal_mask_with_no_hint(tmp_path):
 
 
 def test_no_case_holds_length_times_vocabulary():
-    from mdha.export.trace.selection import adapter_for
+    from mdha.export.trace.selection import Options, adapter_for
 
     module = nn.Sequential(nn.Embedding(50, 4), nn.Linear(4, 128_000))
-    adapter = adapter_for(module, example_inputs={"input": torch.randint(50, (2, 5))}, max_length=32_768, max_batch=16)
+    adapter = adapter_for(module, Options({"input": torch.randint(50, (2, 5))}), max_length=32_768, max_batch=16)
     assert adapter.limits.max_length == 32_768
     assert 100 < max(case.inputs["input"].size for case in adapter.cases()) < 300

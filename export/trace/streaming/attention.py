@@ -1,0 +1,225 @@
+"""The attention rule: a product over two time axes, a softmax over one, and a product with the values."""
+
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+import torch
+from torch.fx import Node
+
+from .arithmetic import pointwise
+from .errors import Refusal
+from .flows import MIXES, Context, Flow
+from .masks import HIDDEN, pattern_of
+from .rotary import rotation_of
+from .terms import Cells, Term, Terms, distinct
+
+_NO_SOFTMAX = (
+    "sums over time without a softmax of query-key products (linear attention, retention or a scan), "
+    "which a KV cache cannot hold"
+)
+
+
+def scores(context: Context, a: Flow, b: Flow) -> Flow:
+    """[..., time, size] times [..., size, time]."""
+    a, b = context.exact(a), context.exact(b)
+    first, second = torch.broadcast_tensors(a.cells.unsqueeze(-2), b.cells.mT.unsqueeze(-3))
+    args = [x.reshape(-1, x.shape[-1]) for x in (first, second)]
+    cells = context.terms.add(Term("scores", args, torch.float32, axes=2, scored=True), first.shape[:-1])
+    return Flow(cells, (a.axes[0]._replace(dim=cells.dim() - 2), b.axes[0]._replace(dim=cells.dim() - 1)))
+
+
+def _by_query(context: Context, x: Flow, dim: int) -> Flow:
+    """With the key's axis, `dim`, as the second of the pair."""
+    if x.cells.shape[dim] != 1:
+        raise Refusal(MIXES)
+    return x if x.axis_at(dim) == x.axes[1] else replace(x, cells=context.terms.swapped(x.cells), axes=x.axes[::-1])
+
+
+def weights(context: Context, x: Flow, dim: int, causal: bool = False) -> Flow:
+    x = _by_query(context, x, dim)
+    term = Term("weights", [x.cells.flatten()], torch.float32, {"causal": causal}, axes=2, dynamic=True, scored=True)
+    return replace(x, cells=context.terms.add(term, x.cells.shape))
+
+
+def peak(context: Context, x: Flow, dim: int) -> Flow:
+    """Each query's largest score. It has seen the future, so it may only be subtracted before the softmax."""
+    x = _by_query(context, x, dim)
+    return Flow(context.terms.add(Term("peak", [], torch.float32, axes=1, dynamic=True), x.cells.shape), x.axes[:1])
+
+
+@dataclass
+class _Scores:
+    """softcap(scale * q . k) + biases, for each head. Each of `gates` must be 1 wherever a key is seen."""
+
+    q: Cells | None = None
+    k: Cells | None = None
+    scale: float = 1.0
+    softcap: float = 0.0
+    biases: list[Cells] = field(default_factory=list)
+    gates: list[Cells] = field(default_factory=list)
+
+
+def _unswapped(terms: Terms, cells: Cells, swapped: bool) -> tuple[Term | None, Cells, bool]:
+    while (inner := terms.operands(cells, "swapped")) is not None:
+        cells, swapped = inner[0], not swapped
+    return terms.only(cells), cells, swapped
+
+
+def _read(terms: Terms, cells: Cells, swapped: bool = False) -> _Scores:
+    term, cells, swapped = _unswapped(terms, cells, swapped)
+
+    def upright(x: Cells) -> Cells:
+        return terms.swapped(x) if swapped else x
+
+    scored = any(owner.scored for owner in terms.owners(cells))
+    if term is not None and term.kind == "scores":
+        q, k = (x[cells - term.base] for x in (term.args[::-1] if swapped else term.args))
+        return _Scores(q, k)
+    if term is not None and term.dynamic and "elementwise" in term.data:
+        args = [x[cells - term.base] for x in term.args]
+        live = [
+            index for index, x in enumerate(args) if any(t.scored if scored else t.dynamic for t in terms.owners(x))
+        ]
+        found = None
+        if term.kind == "add" or (term.kind == "sub" and live[0] == 0):
+            found = _added(terms, term.kind, [_read(terms, x, swapped) for x in args])
+        elif term.kind == "where" and len(live) == 1 and not terms.is_dynamic(args[0]):
+            kept = upright(args[0] if live == [1] else pointwise(terms, "logical_not", args[0]))
+            found = _gated(terms, _read(terms, args[live[0]], swapped), kept, upright(args[3 - live[0]]))
+        elif scored and len(live) == 1:
+            other = args[1 - live[0]] if len(args) == 2 else None
+            found = _changed(
+                terms,
+                term.kind,
+                _read(terms, args[live[0]], swapped),
+                live[0],
+                other if other is None else upright(other),
+            )
+        if found is not None:
+            return found
+    if scored:
+        raise Refusal("changes attention scores in a way that is no scale, soft cap, bias or mask", term and term.node)
+    return _Scores(biases=[upright(cells)])
+
+
+def _added(terms: Terms, kind: str, parts: list[_Scores]) -> _Scores | None:
+    first, second = parts
+    if second.q is not None and second.k is not None:
+        if first.q is None or first.k is None:
+            first, second = second, first
+        elif kind == "add" and not first.softcap + second.softcap and not first.gates + second.gates:
+            q = pointwise(terms, "mul", second.q, second.scale / first.scale)
+            first.q, first.k = torch.cat([first.q, q], 1), torch.cat([first.k, second.k], 1)
+        else:
+            return None
+    if kind == "sub":
+        shifts = [terms.operands(x, "along") for x in second.biases]
+        if len(shifts) == 1 and shifts[0] and all(term.kind == "peak" for term in terms.owners(shifts[0][0])):
+            return first
+        second.biases = [pointwise(terms, "neg", x) for x in second.biases]
+    return replace(first, biases=first.biases + second.biases, gates=first.gates + second.gates)
+
+
+def _gated(terms: Terms, found: _Scores, kept: Cells, filling: Cells) -> _Scores:
+    """`where(kept, scores, filling)`."""
+    biases = [x if terms.is_dynamic(x) else pointwise(terms, "where", kept, x, 0.0) for x in found.biases]
+    return replace(found, biases=[*biases, pointwise(terms, "where", kept, 0.0, filling)], gates=[*found.gates, kept])
+
+
+def _changed(terms: Terms, kind: str, found: _Scores, place: int, other: Cells | None) -> _Scores | None:
+    if other is None:
+        return replace(found, softcap=1.0) if kind == "tanh" and not found.softcap and not found.biases else None
+    number = terms.number(other)
+    if kind == "maximum":
+        return found if number is not None and number <= HIDDEN else None
+    if kind != "mul" and (kind, place) != ("div", 0):
+        return None
+    found.biases = [pointwise(terms, kind, x, other) for x in found.biases]
+    if number is not None and number > 0:
+        factor = number if kind == "mul" else 1 / number
+        return replace(found, scale=found.scale * factor, softcap=found.softcap * factor)
+    term, cells, swapped = _unswapped(terms, other, False)
+    by_query = term is not None and term.kind == "along" and term.data["axis"] == swapped
+    if (by_query or terms.fixed(other) is not None) and not found.softcap:
+        factors = term.args[0][cells - term.base] if term is not None and by_query else other
+        return replace(found, q=pointwise(terms, kind, found.q, factors[:, None]))
+    return None if terms.is_dynamic(other) else replace(found, gates=[*found.gates, other])
+
+
+def combined(context: Context, a: Flow, b: Flow) -> Flow:
+    """Attention weights [..., queries, keys] times values [..., keys, size]."""
+    if len(a.axes) != 2 or len(b.axes) != 1:
+        raise Refusal(_NO_SOFTMAX)
+    a, b = _by_query(context, a, -1), context.exact(b)
+    given, values = torch.broadcast_tensors(a.cells, b.cells)
+    rows = values.reshape(-1, values.shape[-1])
+    cells = _mixture(context, given[..., 0].flatten(), rows, a.axes[1].source, False, []).reshape(values.shape)
+    return Flow(cells, (a.axes[0]._replace(dim=a.axes[0].dim + cells.dim() - a.cells.dim()),))
+
+
+def _mixture(context: Context, cells: Cells, v: Cells, cross: bool, swapped: bool, gates: list[Cells]) -> Cells:
+    """The product with `v` is linear, so sums and multiples of weights are taken after it."""
+    terms = context.terms
+    term, cells, swapped = _unswapped(terms, cells, swapped)
+    if term is None:
+        result = torch.empty_like(v)
+        for _, at, _ in terms.split(cells):
+            result[at] = _mixture(context, cells[at], v[at], cross, swapped, gates)
+        return result
+    if term.kind == "weights" and not swapped:
+        found = _read(terms, term.args[0][cells - term.base])
+        return _attention(context, replace(found, gates=found.gates + gates), v, term.data["causal"], cross, term.node)
+    args = [x[cells - term.base] for x in term.args] if "elementwise" in term.data else []
+    live = [index for index, x in enumerate(args) if terms.is_dynamic(x)]
+    if term.kind in ("add", "sub") and len(live) == 2:
+        return pointwise(terms, term.kind, *(_mixture(context, x, v, cross, swapped, gates) for x in args))
+    if term.kind == "mul" and len(live) == 1 and terms.fixed(factor := args[1 - live[0]]) is not None:
+        return pointwise(terms, "mul", _mixture(context, args[live[0]], v, cross, swapped, gates), factor[:, None])
+    gate = None
+    if term.kind == "mul" and len(live) == 1:
+        gate = args[1 - live[0]]
+    elif term.kind == "where" and live in ([1], [2]) and terms.number(args[3 - live[0]]) == 0:
+        gate = args[0] if live == [1] else pointwise(terms, "logical_not", args[0])
+    if gate is None:
+        raise Refusal(_NO_SOFTMAX)
+    return _mixture(context, args[live[0]], v, cross, swapped, [*gates, terms.swapped(gate) if swapped else gate])
+
+
+def _attention(context: Context, found: _Scores, v: Cells, causal: bool, cross: bool, node: Node | None) -> Cells:
+    terms = context.terms
+    if found.q is None or found.k is None:
+        raise Refusal(_NO_SOFTMAX, node)
+    (q, q_scale), (k, k_scale) = _unscaled(terms, found.q), _unscaled(terms, found.k)
+    # Query heads that share their K and V come together, and the cache holds each once.
+    firsts, groups = distinct(torch.cat([k, v], 1))
+    if bool((groups.bincount() != len(q) // len(firsts)).any()):
+        firsts = groups = torch.arange(len(q))
+    order = groups.argsort(stable=True)
+    static = [x[order] for x in found.biases if not terms.is_dynamic(x)]
+    biases = [x[order] for x in found.biases if terms.is_dynamic(x)]
+    try:
+        pattern = pattern_of(terms, static, [x[order] for x in found.gates], causal, cross)
+    except Refusal as refusal:
+        raise Refusal(str(refusal), node) from None
+    slopes = None if biases or found.softcap else pattern.slopes
+    biases += [pattern.bias] if pattern.bias is not None and slopes is None else []
+    if cross and (biases or found.softcap):
+        raise Refusal("has a bias or a soft cap in cross-attention, which has no rule", node)
+    rotations = [None if cross else rotation_of(terms, x) for x in (q[order], k[firsts])]
+    args = [x if turned is None else turned.x for x, turned in zip((q[order], k[firsts]), rotations, strict=True)]
+    args.append(v[firsts])
+    args += [reduce(lambda a, b: pointwise(terms, "add", a, b), biases)] if biases else []
+    data = {"scale": found.scale * q_scale * k_scale, "softcap": found.softcap, "span": pattern.span, "slopes": slopes}
+    data |= {"keys": k[firsts], "rotations": [x and (x.cos, x.sin, x.interleaved) for x in rotations]}
+    term = Term("cross_attention" if cross else "attention", args, torch.float32, data, axes=1, dynamic=True)
+    return terms.add(term, v.shape)[order.argsort()]
+
+
+def _unscaled(terms: Terms, x: Cells) -> tuple[Cells, float]:
+    """A factor that all channels share goes into the attention's scale."""
+    for kind in ("mul", "div"):
+        args = terms.operands(x, kind) or []
+        for inner, other in (args, args[::-1])[: 1 + (kind == "mul")] if args else ():
+            if (number := terms.number(other)) is not None and number > 0:
+                return inner, number if kind == "mul" else 1 / number
+    return x, 1.0

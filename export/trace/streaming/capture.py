@@ -1,0 +1,189 @@
+"""Tracing one row of symbolic length, and noting where the model's Python looks at that length."""
+
+import builtins
+import inspect
+import linecache
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+from torch._decomp import get_decompositions
+from torch.export import ExportedProgram
+from torch.fx.experimental.sym_node import SymNode
+
+from mdha.errors import InputError
+from mdha.runtime.bundle.manifest import TensorSpec
+
+from ..conditions import at_sizes
+from ..preparing import fresh_copy
+from ..tracing import reported, to_program
+from .errors import LENGTH, is_torch, refused_at
+from .signature import Signature
+
+aten = torch.ops.aten
+_WHOLE = {"linear", "matmul", "scaled_dot_product_attention", "layer_norm", "rms_norm", "silu", "softplus", "elu"}
+_WHOLE |= {"unfold", "roll", "flip", "cumprod", "polar", "complex", "leaky_relu", "hardtanh", "reshape"}
+_SOURCE_LENGTH = 7
+
+
+@dataclass(frozen=True)
+class Test:
+    """A place where Python code needed a value that depends on a length."""
+
+    expr: Any
+    module: str
+    line: str
+
+    def refusal(self, cause: str = LENGTH) -> InputError:
+        return refused_at(cause, self.module, self.line)
+
+
+class Program:
+    """A functional ATen graph. `inputs` are the target's ids and any source's."""
+
+    def __init__(self, exported: ExportedProgram, tests: list[Test]) -> None:
+        self.nodes, self.tests = list(exported.graph.nodes), tests
+        stored = {**exported.state_dict, **exported.constants}
+        self.constants: dict[fx.Node, Tensor] = {}
+        self.names: dict[int, str] = {}
+        """The name of the weight in each storage."""
+        self.inputs: list[fx.Node] = []
+        for node, spec in zip(self.nodes, exported.graph_signature.input_specs, strict=False):
+            if spec.target is None:
+                self.inputs.append(node)
+            else:
+                tensor = self.constants[node] = stored[spec.target].detach()
+                self.names.setdefault(tensor.untyped_storage().data_ptr(), spec.target.removeprefix("model."))
+        self.logits: fx.Node = self.nodes[-1].args[0][-1]
+        sizes = [node.meta["val"].shape[1] for node in self.inputs]
+        self.pinned = any(not isinstance(size, torch.SymInt) or size.node.expr.is_number for size in sizes)
+        self.symbols = {} if self.pinned else {size.node.expr: bool(index) for index, size in enumerate(sizes)}
+
+    def needed(self, wanted: Collection[fx.Node], stop: Collection[fx.Node] = ()) -> list[fx.Node]:
+        found = set(wanted)
+        for node in reversed(self.nodes):
+            if node in found and node not in stop:
+                found.update(node.all_input_nodes)
+        return [node for node in self.nodes if node in found]
+
+    def run(self, wanted: Collection[fx.Node], given: Mapping[fx.Node, Any]) -> Iterator[tuple[fx.Node, Any]]:
+        """Yields each wanted node's value as it is computed, and holds none longer than it is needed."""
+        nodes, values = self.needed(wanted), {**self.constants, **given}
+        last = {used: node for node in nodes for used in node.all_input_nodes}
+        for node in nodes:
+            if node.op == "call_function":
+                values[node] = call(node, values)
+            if node in wanted:
+                yield node, values[node]
+            for used in node.all_input_nodes:
+                if last[used] is node:
+                    del values[used]
+
+    def holds(self, test: Test, lengths: np.ndarray) -> np.ndarray:
+        """The test's value where every sequence has each of these lengths."""
+        sizes = {str(symbol): lengths.astype(np.float64) for symbol in test.expr.free_symbols}
+        return np.broadcast_to(at_sizes(test.expr, sizes), lengths.shape)
+
+
+def call(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    # Strides at other lengths may not allow the view that the trace could take.
+    target: Any = aten.reshape.default if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
+    return target(*args, **kwargs)  # type: ignore[arg-type]
+
+
+class _Row(nn.Module):
+    def __init__(self, model: nn.Module, signature: Signature) -> None:
+        super().__init__()
+        self.model, self._signature = model, signature
+
+    def forward(self, rows: list[Tensor]) -> Tensor:
+        return self._signature.logits(self.model, rows)
+
+
+def capture(module: nn.Module, signature: Signature, length: int) -> Program:
+    program = _traced(module, signature, length, nullcontext())
+    if program.pinned and any("len(" in test.line for test in program.tests):
+        program = _traced(module, signature, length, patch("builtins.len", _symbolic_len(builtins.len)))
+    return program
+
+
+def _traced(module: nn.Module, signature: Signature, length: int, patches: Any) -> Program:
+    sizes = {"length": length, "source_length": _SOURCE_LENGTH + (length == _SOURCE_LENGTH)}
+    sizes = dict(list(sizes.items())[: 1 + signature.paired])
+    specs = [TensorSpec(name=axis, dtype="int64", shape=[1, axis]) for axis in sizes]
+    rows = [torch.ones(1, size, dtype=torch.int64) for size in sizes.values()]
+    for real_values in (False, True):
+        row = _Row(fresh_copy(module), signature)
+        try:
+            # With real values beside the traced ones, code can read a weight or a buffer with `.item()`.
+            with (
+                _watching(row) as tests,
+                patches,
+                patch("torch._functorch.config.fake_tensor_propagate_real_tensors", real_values),
+            ):
+                exported = to_program(row, rows, specs)
+            break
+        except InputError as error:
+            if real_values or "DataDependent" not in str(error):
+                raise
+    with reported():
+        return Program(exported.run_decompositions(dict(_decompositions())), tests)
+
+
+@cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    """To core ATen, but for the operators that have rules of their own."""
+    table = torch.export.default_decompositions().materialize()
+    table |= get_decompositions([aten._native_batch_norm_legit_no_training, aten.var_mean, aten.rsub, aten.lerp])
+    return {op: rule for op, rule in table.items() if op.overloadpacket.__name__ not in _WHOLE}
+
+
+def _symbolic_len(plain: Callable[[Any], int]) -> Callable[[Any], Any]:
+    """Python's `len` can only give an int, which would fix the length."""
+    return lambda x: x.shape[0] if isinstance(x, Tensor) and x.dim() else plain(x)
+
+
+@contextmanager
+def _watching(root: nn.Module) -> Iterator[list[Test]]:
+    """Notes the model's own branches and conversions. Those inside torch's operators choose only strides or kernels."""
+    tests: list[Test] = []
+    paths = {id(part): path.partition(".")[2] for path, part in root.named_modules()}
+
+    def watched(name: str) -> Callable[..., Any]:
+        original = getattr(SymNode, name)
+
+        def method(node: SymNode, *args: Any, **kwargs: Any) -> Any:
+            frame, module = inspect.currentframe(), ""
+            while frame and (frame.f_code.co_filename == __file__ or is_torch(frame.f_code.co_filename)):
+                if name == "bool_" and frame.f_code.co_filename not in (__file__, torch.__file__):
+                    return original(node, *args, **kwargs)
+                frame = frame.f_back
+            if frame and node.expr.free_symbols:
+                file, number, owner = frame.f_code.co_filename, frame.f_lineno, frame
+                while owner and id(owner.f_locals.get("self")) not in paths:
+                    owner = owner.f_back  # type: ignore[assignment]
+                module = paths[id(owner.f_locals["self"])] if owner else ""
+                tests.append(
+                    Test(node.expr, module, f"{file}:{number}: {linecache.getline(file, number).strip():.120}")
+                )
+            return original(node, *args, **kwargs)
+
+        return method
+
+    with patch.multiple(SymNode, **{name: watched(name) for name in ("bool_", "guard_int", "guard_float")}):
+        yield tests
+
+
+def is_scalar(node: fx.Node) -> bool:
+    return (
+        isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+        and node.target is not operator.getitem
+    )

@@ -1,0 +1,157 @@
+"""Reading a traced forward pass node by node, into what it computes for one token."""
+
+import hashlib
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
+
+from . import compute, layout, time_axis
+from .capture import Program, call, is_scalar
+from .errors import LENGTH, Refusal, refused
+from .flows import MIXES, Axis, Context, Flow
+from .terms import Cells, Term, Terms, content
+
+_RULES = layout.RULES | time_axis.RULES | compute.RULES
+_BY_SHAPE = {"empty_like", "full_like"}
+_TAKE_SIZES = {*layout.RULES, "index_select"}
+
+
+@dataclass
+class Derivation:
+    program: Program
+    terms: Terms
+    flows: dict[fx.Node, Flow]
+    logits: Cells
+    last_only: bool
+    """Whether the forward pass gives the last position's logits alone."""
+
+    def digest(self) -> bytes:
+        """Equal for two derivations that compute the same."""
+        known: dict[Term, Any] = {}
+
+        def of(x: Any) -> Any:
+            return content(x) if isinstance(x, Tensor) else list(map(of, x)) if isinstance(x, list | tuple) else x
+
+        def of_cells(cells: Cells) -> Any:
+            return sorted((known[term], content(at), content(local)) for term, at, local in self.terms.split(cells))
+
+        for term in self.terms.ancestors([self.logits]):
+            data = {name: of(x) for name, x in term.data.items() if name != "keys"}
+            known[term] = hashlib.blake2b(repr((term.kind, data, list(map(of_cells, term.args)))).encode()).digest()
+        return hashlib.blake2b(repr(of_cells(self.logits)).encode()).digest()
+
+
+def derive(program: Program, limit: int) -> Derivation:
+    """Raises `InputError` for a node that is not causal, and `TooLong` where a table ends before `limit`."""
+    context, values = Context(limit, program.symbols), dict[fx.Node, Any](program.constants)
+    target, source = (descendants(program, program.inputs[index : index + 1]) for index in (0, 1))
+    encoder = (
+        source
+        - target
+        - {node for node in source if any(_has_target_axis(context, x) for x in tree_leaves(node.meta.get("val")))}
+    )
+    reads = [node for node in program.nodes if is_scalar(node) and node.target is not torch.ops.aten.sym_size.int]
+    reads = [node for node in reads if any(isinstance(x.meta.get("val"), Tensor) for x in node.all_input_nodes)]
+    try:
+        with torch.no_grad():
+            for node in program.needed([program.logits, *_deciding(reads)], stop=encoder):
+                context.node = context.terms.node = node
+                if node in encoder or node in program.inputs:
+                    values[node] = _given(context, "source" if node in encoder else "tokens")
+                elif node not in values:
+                    values[node] = _read(context, node, values)
+            context.node = context.terms.node = program.logits
+            logits = values[program.logits]
+            if not isinstance(logits, Flow) or len(logits.axes) > 1 or logits.cells.numel() != logits.cells.shape[-1]:
+                raise Refusal("gives no logits [batch, length, vocabulary] that follow the tokens")
+            logits = logits if logits.rows == "last" else context.exact(logits)
+    except Refusal as refusal:
+        raise refused(str(refusal), refusal.node or context.node) from None
+    flows = {node: x for node, x in values.items() if isinstance(x, Flow)}
+    return Derivation(program, context.terms, flows, logits.cells.flatten(), logits.rows == "last")
+
+
+def _deciding(reads: list[fx.Node]) -> list[fx.Node]:
+    """Values that Python read, and that a branch or a check then depended on."""
+    return [node for node in reads if any("assert" in str(x.target) for x in _all_users(node))]
+
+
+def _all_users(node: fx.Node) -> list[fx.Node]:
+    return [found for user in node.users for found in (user, *(_all_users(user) if is_scalar(user) else ()))]
+
+
+def descendants(program: Program, inputs: list[fx.Node]) -> set[fx.Node]:
+    """The nodes that depend on these inputs' values, and not only on their shapes."""
+    found = set(inputs)
+    for node in program.nodes:
+        by_shape = node.target is torch.ops.aten.sym_size.int or _name(node) in _BY_SHAPE
+        if not by_shape and found.intersection(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _has_target_axis(context: Context, x: Any) -> bool:
+    symbols = {
+        s for size in getattr(x, "shape", ()) if isinstance(size, torch.SymInt) for s in size.node.expr.free_symbols
+    }
+    return any(context.symbols.get(symbol) is False for symbol in symbols)
+
+
+def _name(node: fx.Node) -> str:
+    return str(getattr(getattr(node.target, "overloadpacket", node.target), "__name__", node.target))
+
+
+def _given(context: Context, kind: str) -> Flow | None:
+    """The ids, or something that the encoder computes. None for one that is not a row for each source token."""
+    try:
+        shape, times = context.shape()
+    except (Refusal, AttributeError):
+        return None
+    if list(times.values()) != [(1, 0, kind == "source")]:
+        return None
+    cells = context.terms.add(Term(kind, [], context.result.dtype, axes=1, dynamic=True), shape)
+    return Flow(cells, (Axis(next(iter(times)), 1, kind == "source"),))
+
+
+def _read(context: Context, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    name, given = _name(node), [values[x] for x in node.all_input_nodes]
+    if node.target is operator.getitem:
+        if (item := args[0][args[1]]) is None:
+            raise Refusal("uses a result that has no rule")
+        return item
+    if node.op != "call_function" or isinstance(node.target, torch._ops.HigherOrderOperator):
+        raise Refusal("has control flow or a scan that depends on the data")
+    symbolic = any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in given)
+    if is_scalar(node) and (symbolic or name == "sym_size"):
+        return node.meta["val"]
+    if any(x is None for x in given) and name not in _BY_SHAPE:
+        raise Refusal("uses the source other than as the keys and values of cross-attention, which has no rule")
+    if not symbolic and all(not isinstance(x, Flow | None) for x in given):
+        return call(node, values)
+    if is_scalar(node):
+        dynamic = context.terms.is_dynamic(args[0].cells)
+        raise Refusal("reads a value that depends on the tokens into Python" if dynamic else LENGTH)
+    rule = _RULES.get(name) or (
+        compute.elementwise if torch.Tag.pointwise in getattr(node.target, "tags", ()) else None
+    )
+    if symbolic and name not in _TAKE_SIZES:
+        raise Refusal(LENGTH)
+    if rule is None:
+        raise Refusal(_no_rule(name, node, args))
+    try:
+        return rule(context, *args, **kwargs)
+    except (RuntimeError, TypeError, AttributeError, AssertionError) as error:
+        raise Refusal(f"{MIXES}, or uses {name} in a way that has no rule") from error
+
+
+def _no_rule(name: str, node: fx.Node, args: Any) -> str:
+    if "cum" in name or "scan" in name:
+        return f"is a scan ({name}) over values that depend on the tokens, which is no finite window"
+    if "fft" in name:
+        return "is a Fourier transform, which mixes all tokens"
+    return f"uses the operator {name}, for which no rule shows that it is causal"

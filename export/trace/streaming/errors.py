@@ -1,0 +1,52 @@
+"""Refusing a node, by its place in the user's code."""
+
+import os
+import re
+
+import torch
+from torch.fx import Node
+
+from mdha.errors import InputError
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+LENGTH = "uses the sequence's length as a number, so earlier results change as it grows"
+AHEAD = "looks ahead to later tokens"
+
+
+class Refusal(Exception):
+    """Raised by a rule. The node at fault is the one being read, unless another is given."""
+
+    def __init__(self, cause: str, node: Node | None = None) -> None:
+        super().__init__(cause)
+        self.node = node
+
+
+class TooLong(Exception):
+    """A table of the model's ends at this many positions."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+
+
+def module_of(node: Node | None) -> str:
+    """The path of the innermost module that ran the node, without the wrapper that was traced."""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()] if node else []
+    return paths[-1].partition(".")[2] if paths else ""
+
+
+def is_torch(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
+def refused(cause: str, node: Node | None) -> InputError:
+    frames = re.findall(r'File "(.*?)", line (\d+)[^\n]*\n?((?!\s*File ").*)', (node and node.stack_trace) or "")
+    frames = [frame for frame in frames if not is_torch(frame[0])] or frames
+    line = f"{frames[-1][0]}:{frames[-1][1]}: {frames[-1][2].strip():.120}" if frames else ""
+    return refused_at(cause, module_of(node), line)
+
+
+def refused_at(cause: str, module: str, line: str) -> InputError:
+    place = (f"module {module}" if module else "the model's forward") + (f" ({line})" if line else "")
+    return InputError(
+        f"cannot derive a cache: {place} {cause}; change that line, or export the model as a stateless module"
+    )

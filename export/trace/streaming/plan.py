@@ -1,0 +1,267 @@
+"""What a derivation keeps as state, which of its terms share a node, and what the gate compares in each layer."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from mdha.runtime.bundle.manifest import Role, Stage, StageSpec, StateSpec
+from mdha.runtime.state.memory import aligned
+
+from .derivation import Derivation
+from .errors import module_of, refused
+from .flows import Flow
+from .terms import Cells, Term, content
+
+_STATEFUL = ("window", "attention", "cross_attention")
+_NORMS = ("layer_norm", "rms_norm")
+
+
+@dataclass
+class Witness:
+    """A node of the uncut program whose value holds some of a probe's channels."""
+
+    node: fx.Node
+    flow: Flow
+    columns: list[int]
+    """Among one token's values in that node."""
+    at: list[int]
+    """Among the probe's channels."""
+
+    def rows(self, value: Tensor) -> Tensor:
+        """[length, channels]."""
+        (axis,), flow = self.flow.axes, self.flow
+        value = value.unflatten(axis.dim, (flow.cells.shape[axis.dim] // axis.inner, -1, axis.inner))
+        value = value.movedim(axis.dim + 1, 0).flatten(1)
+        return _columns(value[flow.lead : -flow.tail or None], self.columns).float()
+
+
+def joined(parts: list[tuple[Witness, Tensor]]) -> Tensor:
+    """A probe's rows, from those of its witnesses."""
+    rows = parts[0][1] if len(parts) == 1 else torch.cat([rows for _, rows in parts], 1)
+    return _columns(rows, np.argsort([at for witness, _ in parts for at in witness.at]).tolist())
+
+
+def _columns(rows: Tensor, columns: list[int]) -> Tensor:
+    return rows if columns == list(range(rows.shape[1])) else rows[:, columns]
+
+
+class Plan:
+    def __init__(self, derived: Derivation, max_chunk: int) -> None:
+        self.derived, self.terms = derived, derived.terms
+        self.order = self.terms.ancestors([derived.logits])
+        self.groups: dict[Term, list[Term]] = {}
+        """Separate Q, K and V projections become one MatMul, and their convolutions one Conv."""
+        self.state: list[StateSpec] = []
+        self.state_of: dict[Hashable, StateSpec] = {}
+        self.stages: list[StageSpec] = []
+        self.stage_of: dict[Term, str] = {}
+        self.probes: dict[str, list[Witness]] = {}
+        """For each state and stage, in the order of computation."""
+        # A padded chunk is written whole. Rounding to 128 rows keeps every slot 256-byte aligned.
+        self._capacity, self._names = aligned(self.terms.limit + max_chunk, 128), Counter[str]()
+        self._flows = list(derived.flows.items())
+        self._places = {node: index for index, (node, _) in enumerate(self._flows)}
+        self._stateful = [term for term in self.order if term.kind in _STATEFUL]
+        self._projections = self._merge()
+        self.head = self._head()
+        """The terms that are computed only for the rows whose logits are wanted."""
+        self._declare()
+
+    def group(self, term: Term) -> list[Term]:
+        return self.groups.get(term, [term])
+
+    def window(self, term: Term) -> tuple[Cells, Tensor, Tensor | None, Tensor]:
+        """The input, taps, bias and initial state of the convolution that `term` is part of."""
+        members = self.group(term)
+        size = max(x.data["weight"].shape[2] for x in members)
+        biases = [torch.zeros(x.width) if x.data["bias"] is None else x.data["bias"] for x in members]
+        initial = [F.pad(x.data["initial"], (0, 0, size - 1 - len(x.data["initial"]), 0)) for x in members]
+        return (
+            torch.cat([x.args[0] for x in members]),
+            torch.cat([F.pad(x.data["weight"], (size - x.data["weight"].shape[2], 0)) for x in members]),
+            torch.cat(biases) if any(x.data["bias"] is not None for x in members) else None,
+            torch.cat(initial, 1).nan_to_num(0),
+        )
+
+    def _merge(self) -> dict[Term, Term]:
+        """Returns each projection with the window or attention that first reads it."""
+        projections: dict[Term, Term] = {}
+        siblings: dict[Hashable, dict[Term, None]] = defaultdict(dict)
+        for reader in self._stateful:
+            for term in (term for cells in reader.args[:3] for term in self._near(cells)):
+                projections.setdefault(term, reader)
+                if reader.kind == "attention" and len(term.args[0]) == 1:
+                    siblings[content(term.args[0])][term] = None
+        self.groups |= {term: list(group) for group in siblings.values() for term in group}
+        windows: dict[Term, list[Term]] = defaultdict(list)
+        for term in (x for x in self._stateful if x.kind == "window"):
+            owner = self.terms.only(term.args[0])
+            if owner in self.groups and owner and term.data["groups"] == term.width == len(term.args[0]):
+                windows[self.groups[owner][0]].append(term)
+        for first, group in windows.items():
+            group.sort(key=lambda x: (self.groups[first].index(self.terms.owners(x.args[0])[0]), int(x.args[0][0])))
+            self.groups |= dict.fromkeys(group, group)
+        return projections
+
+    def _near(self, cells: Cells) -> list[Term]:
+        """The products that `cells` come from, without going back into the residual stream."""
+
+        def passes(term: Term) -> bool:
+            sums = term.kind == "add" and any(
+                x.kind in ("add", "lookup", *_STATEFUL[1:]) and x.dynamic
+                for arg in term.args
+                for x in self.terms.owners(arg)
+            )
+            return term.kind not in ("linear", *_STATEFUL[1:]) and not sums
+
+        return [term for term in self.terms.ancestors([cells], passes) if term.kind == "linear"]
+
+    def _head(self) -> set[Term]:
+        head = self.terms.ancestors([self.derived.logits], lambda term: term.kind not in ("linear", *_STATEFUL))
+        products = [term for term in head if term.kind == "linear"]
+        if len(products) != 1 or any(term.kind in _STATEFUL for term in head) or len(self.group(products[0])) > 1:
+            return set()
+        return {*head, *(term for term in self.terms.owners(products[0].args[0]) if term.kind in _NORMS)}
+
+    def _layers(self) -> dict[Term, int]:
+        """By the numbered module in which the paths first differ, or else with a new layer after each attention."""
+        paths = [module_of(term.node).split(".") for term in self._stateful]
+        keys: list[Hashable] = []
+        for depth in range(1, max(map(len, paths), default=0) + 1):
+            prefixes = [tuple(path[:depth]) for path in paths]
+            if len({x for x in prefixes if len(x) == depth and re.search(r"\d", x[-1])}) > 1:
+                keys = list(prefixes)
+                break
+        if not keys:
+            attentions = [term.kind == "attention" for term in self._stateful]
+            keys = [
+                max(sum(attentions[:i]) - (term.kind == "cross_attention"), 0) for i, term in enumerate(self._stateful)
+            ]
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        return {term: numbers[key] for term, key in zip(self._stateful, keys, strict=True)}
+
+    def _declare(self) -> None:
+        layers, layer, attended = self._layers(), 0, None
+        products = [x for x in self.order if x.kind in ("linear", *_STATEFUL) and x not in self.head]
+        if products and (first := self.terms.only(products[0].args[0])):
+            first = self.terms.only(first.args[0]) if first.kind in _NORMS else first
+            if first and first.dynamic and first.dtype.is_floating_point:
+                self._stage(first, "embedding_sum", "embedding", None)
+        done: set[Term] = set()
+        for term, following in pairwise([*products, None]):
+            if term in done:
+                continue
+            done.update(self.group(term))
+            layer = layers.get(self._projections.get(term, term), layer)
+            if term.kind == "window":
+                cells, _, _, initial = self.window(term)
+                self._state(self.group(term)[0], term, "conv", layer, cells, list(initial.shape), initial)
+                self._stage(term, "convolution", "convolution", layer)
+            elif term.kind != "linear":
+                roles: tuple[Role, Role] = (
+                    ("key", "value") if term.kind == "attention" else ("cross_key", "cross_value")
+                )
+                rows = self._capacity if term.kind == "attention" else aligned(self.terms.limit, 128)
+                for role, cells in zip(roles, (term.data["keys"], term.args[2]), strict=True):
+                    self._state((role, content(cells)), term, role, layer, cells, [len(cells), rows, cells.shape[1]])
+                attended = term
+                if following is None or following.kind != "linear" or following in self._projections:
+                    self._attention_stage(term, term, layer)
+            elif term in self._projections and not (attended and attended.base > self.group(term)[0].base):
+                kind = self._projections[term].kind
+                self._stage(
+                    term,
+                    *(
+                        ("cross_query", "cross-attention")
+                        if kind == "cross_attention"
+                        else ("projection", "projection")
+                    ),
+                    layer,
+                )  # type: ignore[arg-type]
+                attended = None
+            elif attended is not None:
+                self._attention_stage(term, attended, layer)
+                attended = None
+            elif following is None or following.kind != "linear" or following in self._projections:
+                self._stage(term, "feed_forward", "feed-forward", layer)
+
+    def _attention_stage(self, term: Term, attention: Term, layer: int) -> None:
+        self._stage(term, attention.kind, "attention" if attention.kind == "attention" else "cross-attention", layer)
+
+    def _name(self, part: str, layer: int | None) -> str:
+        name = part if layer is None else f"layers.{layer}.{part}"
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name}_{self._names[name]}"
+
+    def _state(
+        self,
+        key: Hashable,
+        term: Term,
+        role: Role,
+        layer: int,
+        cells: Cells,
+        shape: list[int],
+        initial: Tensor | None = None,
+    ) -> None:
+        if key in self.state_of:
+            return
+        witnesses = self._witnesses(cells)
+        if witnesses is None or (
+            role.startswith("cross") and any(x.kind != "source" for x in self.terms.owners(cells))
+        ):
+            raise refused(
+                "keeps rows that the forward pass never holds whole, so the gate could not check them", term.node
+            )
+        name, constant = self._name(role, layer), role.startswith("cross")
+        spec = self.state_of[key] = StateSpec(
+            name=name,
+            output=None if constant else f"{name}.next",
+            dtype="float32",
+            shape=shape,
+            update="constant" if constant else "replace" if role == "conv" else "append",
+            role=role,
+            layer=layer,
+            module=module_of(term.node),
+            initial=initial.tolist() if initial is not None and initial.any() else 0.0,
+        )
+        self.state.append(spec)
+        self.probes[name] = witnesses
+
+    def _stage(self, term: Term, part: str, stage: Stage, layer: int | None) -> None:
+        members = self.group(term)
+        witnesses = self._witnesses(torch.cat([x.cells for x in members]))
+        if (
+            witnesses is not None
+            and members[0] not in self.stage_of
+            and (term.kind != "linear" or len(term.args[0]) == 1)
+        ):
+            name = self.stage_of[members[0]] = self._name(part, layer)
+            self.stages.append(StageSpec(name=name, stage=stage, layer=layer, module=module_of(term.node)))
+            self.probes[name] = witnesses
+
+    def _witnesses(self, cells: Cells) -> list[Witness] | None:
+        found = []
+        for term, at, local in self.terms.split(cells):
+            wanted, start = term.base + local, self._places.get(term.node, 0)  # type: ignore[arg-type]
+            for node, flow in self._flows[start:] + self._flows[:start]:
+                if (
+                    len(flow.axes) != 1
+                    or flow.rows != "all"
+                    or min(flow.lead, flow.tail) < 0
+                    or flow.cells.is_complex()
+                ):
+                    continue
+                if bool(torch.isin(wanted, flow.cells).all()):
+                    ordered, places = flow.cells.flatten().sort()
+                    found.append(Witness(node, flow, places[torch.searchsorted(ordered, wanted)].tolist(), at.tolist()))
+                    break
+            else:
+                return None
+        return found

@@ -1,0 +1,259 @@
+"""Rules for the operators that work along time: cutting, padding, joining, `unfold` and convolutions.
+
+Left padding becomes the initial value of a window's state. Right padding is only counted, as a tail that must
+be cut off unread.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .arithmetic import linear, pointwise
+from .errors import AHEAD, LENGTH, Refusal, TooLong
+from .flows import MIXES, Axis, Context, Flow, Size, Value
+from .terms import Cells
+from .windows import history, window
+
+_STRIDES = "steps over tokens, so its results do not follow the tokens one by one"
+
+
+def _plain(x: Flow, dim: int) -> Axis:
+    axis = x.axis_at(dim)
+    if axis is None or len(x.axes) != 1 or x.cells.shape[dim] != 1 or x.rows != "all":
+        raise Refusal(MIXES)
+    return axis
+
+
+def _bounds(context: Context, x: Flow, start: Any, end: Any) -> tuple[Size, Size]:
+    """Counted from the front."""
+    extra = x.lead + x.tail
+    found = []
+    for bound, default in ((start, Size(0, 0)), (end, Size(1, extra))):
+        size = default if bound is None else context.size(bound)
+        if size.count * context.limit + size.extra < 0:
+            size = Size(size.count + 1, size.extra + extra)
+        if size.count * context.limit + size.extra <= 0 and size.count:
+            size = Size(0, 0)
+        found.append(Size(1, extra) if size.extra + size.count * context.limit >= context.limit + extra else size)
+    return found[0], found[1]
+
+
+def cut(context: Context, x: Flow, dim: int, start: Any, end: Any, step: int, one: bool = False) -> Value:
+    """`x[start:end]` along time."""
+    first, stop = _bounds(context, x, start, end)
+    if step != 1:
+        raise Refusal(_STRIDES)
+    if (first[:2], stop[:2]) == ((0, 0), (1, x.lead + x.tail)):
+        return x
+    axis = _plain(x, dim)
+    if (first.count, stop.count) == (0, 1):
+        tail = stop.extra - x.lead
+        blame = x.blame if tail > 0 else None
+        return replace(x, lead=x.lead - first.extra, head=x.head[first.extra :], tail=tail, blame=blame)
+    traced = context.node.meta["val"]
+    if not one and isinstance(traced, Tensor) and isinstance(traced.shape[dim], torch.SymInt):
+        raise TooLong(stop.extra - first.extra - x.lead - x.tail)  # It crops a context that is too long.
+    if first.count == stop.count == 1:
+        if stop.extra - first.extra != 1 or stop.extra != x.lead:
+            raise Refusal(f"{AHEAD}: it counts rows from the end")
+        return replace(x, axes=(), lead=0, head=(), tail=0, rows="last", blame=context.node)
+    if first.count or stop.count:
+        raise Refusal(LENGTH)
+    if not context.terms.is_dynamic(x.cells) or stop.extra <= x.lead:
+        rows = [context.terms.values(row, ()) for row in x.head[: stop.extra]]
+        places = torch.arange(max(-x.lead, 0), max(stop.extra - x.lead, 0))
+        if len(places):
+            rows += context.terms.values(x.cells, (places,)).expand(len(places), *x.cells.shape)
+        return torch.cat(rows, dim).narrow(dim, first.extra, stop.extra - first.extra)
+    if first.extra != x.lead:
+        raise Refusal(f"{AHEAD}: it takes the token at a fixed place")
+    count = stop.extra - first.extra
+    return replace(x, axes=(axis,) * (count > 1), lead=0, head=(), tail=0, rows=count, blame=None)
+
+
+def leading_part(context: Context, x: Value, dim: int, start: Any, end: Any, step: int) -> Flow:
+    """A table of the model's, cut to the length."""
+    first, stop = context.size(start or 0), context.size(2**62 if end is None else end)
+    if first.count or first.extra < 0 or stop.count != 1 or step != 1:
+        raise Refusal(LENGTH)
+    size = stop._replace(extra=stop.extra - first.extra)
+    if isinstance(x, Tensor):
+        dim %= x.dim()
+        return context.sequence(x.narrow(dim, first.extra, x.shape[dim] - first.extra), dim, size)
+    x, dim, limit = context.exact(x), dim % x.cells.dim(), context.limit
+    if context.terms.is_dynamic(x.cells) or len(x.axes) != 1 or size.extra:
+        raise Refusal(LENGTH)
+    if x.cells.shape[dim] - first.extra < limit:
+        raise TooLong(x.cells.shape[dim] - first.extra)
+    cells = x.cells.narrow(dim, first.extra, limit)
+    values = context.terms.values(cells, (torch.arange(limit),)).expand(limit, *cells.shape)
+    grid = context.terms.grid(values.movedim(dim + 1, 1).unsqueeze(dim + 2))
+    return Flow(grid, (*x.axes, Axis(dim, 1, size.source)))
+
+
+def padded(context: Context, x: Flow, dim: int, left: int, right: int, filling: Cells) -> Flow:
+    if not left and not right:
+        return x
+    _plain(x, dim)
+    if left < 0 or right < 0:
+        x = replace(x, lead=x.lead + min(left, 0), head=x.head[-min(left, 0) :], tail=x.tail + min(right, 0))
+    x = _prepended(context, x, [filling.expand(x.cells.shape)] * max(left, 0))
+    return _appended(context, x, right) if right > 0 else x
+
+
+def _appended(context: Context, x: Flow, rows: int) -> Flow:
+    x = context.settled(x)
+    return replace(x, tail=x.tail + rows, blame=context.node)
+
+
+def _prepended(context: Context, x: Flow, rows: list[Cells]) -> Flow:
+    """Constant rows fill the places of tokens that were cut off, and the rest is padding."""
+    terms, filled = context.terms, min(len(rows), max(-x.lead, 0))
+    if filled:
+        table = torch.stack([terms.values(row, ()) for row in rows[-filled:]])
+        places = (torch.arange(context.limit) + x.lead + filled).clamp(0, filled - 1)
+        x = replace(x, cells=_starting_with(context, terms.table(table[places]), -x.lead, x.cells))
+    return replace(x, lead=x.lead + len(rows), head=(*rows[: len(rows) - filled], *x.head))
+
+
+def _starting_with(context: Context, first: Cells, count: int, rest: Cells) -> Cells:
+    early = context.terms.table(torch.arange(context.limit) < count)
+    return pointwise(context.terms, "where", early, first, rest)
+
+
+def join(context: Context, parts: Sequence[Value], dim: int) -> Flow:
+    """Constants or the first tokens, then the sequence, then anything."""
+    streams = [index for index, x in enumerate(parts) if isinstance(x, Flow) and x.rows == "all"]
+    if len(streams) != 1:
+        raise Refusal("joins several sequences along time")
+    result: Any = parts[streams[0]]
+    _plain(result, dim)
+    for x in reversed(parts[: streams[0]]):
+        if isinstance(x, Tensor):
+            result = _prepended(context, result, [context.terms.constant(row) for row in x.split(1, dim)])
+        elif x.rows == -result.lead:
+            result = replace(result, cells=_starting_with(context, x.cells, -result.lead, result.cells), lead=0)
+        else:
+            context.exact(x)
+    for x in parts[streams[0] + 1 :]:
+        result = _appended(
+            context, result, x.shape[dim] if isinstance(x, Tensor) else 1 if x.rows == "last" else x.rows
+        )
+    return result
+
+
+def overwrite(context: Context, x: Flow, part: Value, dim: int, start: Any, end: Any, step: int) -> Value:
+    """`x[start:end] = part` along time."""
+    first, stop = _bounds(context, x, start, end)
+    extra = x.lead + x.tail
+    if step != 1 or first.count:
+        raise Refusal(_STRIDES if step != 1 else f"{AHEAD}: it counts rows from the end")
+    parts = [cut(context, x, dim, 0, first.extra, 1, True)] if first.extra else []
+    if not stop.count:
+        return join(context, [*parts, part, cut(context, x, dim, stop.extra, None, 1)], dim)
+    if not parts and stop.extra == extra:
+        return part
+    result = join(context, [*parts, part], dim)
+    return _appended(context, result, extra - stop.extra) if stop.extra < extra else result
+
+
+def _windowed(context: Context, x: Flow, channels: Any, weight: Tensor, bias: Tensor | None) -> Flow:
+    """A valid convolution. `channels` puts a row's cells in the order that `weight` expects, and the result is flat."""
+    terms, reach, late = context.terms, weight.shape[2] - 1, max(-x.tail, 0)
+    inputs, rows = channels(x.cells), [channels(row) for row in x.head]
+    initial = history(terms, rows, reach + late, len(inputs))
+    cells, lead, head = window(terms, inputs, F.pad(weight, (0, late)), bias, initial), x.lead - reach - late, []
+    if lead > 0:
+        padding = history(terms, rows, len(rows), len(inputs)).T[None]
+        values = F.conv1d(padding, weight, bias, groups=len(inputs) // weight.shape[1])[0].T
+        head = [terms.constant(row) for row in values[:lead]]
+    return replace(x, cells=cells, lead=lead, head=tuple(head), tail=x.tail + late)
+
+
+def unfold(context: Context, x: Flow, dim: int, size: int, step: int) -> Flow:
+    _plain(x, dim)
+    if step != 1:
+        raise Refusal(_STRIDES)
+    if size == 1:
+        return x.moved(lambda cells: cells[..., None], x.axes)
+    taps = torch.eye(size).repeat(x.cells.numel(), 1)[:, None]
+    shape = (*x.cells.shape, size)
+    return _windowed(context, x, torch.flatten, taps, None).moved(lambda cells: cells.reshape(shape), x.axes)
+
+
+def convolution(
+    context: Context,
+    x: Flow,
+    weight: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    _: Any,
+    groups: int,
+) -> Flow:
+    if not isinstance(x, Flow) or isinstance(weight, Flow) or isinstance(bias, Flow) or transposed:
+        raise Refusal("has a transposed convolution, or one whose taps depend on the input, which has no rule")
+    stride, padding, dilation = ((list(values) * 3)[: weight.dim() - 2] for values in (stride, padding, dilation))
+    along = x.axes[0].dim - 2 if len(x.axes) == 1 else -1
+    others = [index for index in range(weight.dim() - 2) if index != along]
+    if along < 0 or any(weight.shape[2 + index] * stride[index] != 1 or padding[index] for index in others):
+        raise Refusal("convolves along another axis than time, which has no rule")
+    if stride[along] != 1:
+        raise Refusal(_STRIDES)
+    taps, spacing = weight.flatten(2), dilation[along]
+    if spacing > 1:
+        taps = F.pad(taps[..., None], (0, spacing - 1)).flatten(2)[..., : 1 - spacing]
+    x = padded(context, x, along + 2, padding[along], padding[along], context.terms.constant(0.0))
+    # Whatever stands on the other axes, such as heads that share their taps, becomes more channels.
+    rest = x.cells.movedim(1, -1).shape[:-1]
+    if rest.numel() > 1:
+        taps, bias = taps.repeat(rest.numel(), 1, 1), None if bias is None else bias.repeat(rest.numel())
+
+    def channels(cells: Cells) -> Cells:
+        return cells.movedim(1, -1).flatten()
+
+    def restored(cells: Cells) -> Cells:
+        return cells.reshape(*rest, -1).movedim(-1, 1)
+
+    if taps.shape[2] == 1:
+        return context.per_token(
+            lambda cells: restored(_one_tap(context, channels(cells), taps[..., 0], bias)), [x], [int]
+        )
+    return _windowed(context, x, channels, taps, bias).moved(restored, x.axes)
+
+
+def _one_tap(context: Context, x: Cells, weight: Tensor, bias: Tensor | None) -> Cells:
+    terms, groups = context.terms, len(x) // weight.shape[1]
+    if groups == 1:
+        return linear(terms, x, weight, bias)
+    if weight.shape[1] == 1:
+        result = pointwise(terms, "mul", x.repeat_interleave(len(weight) // groups), terms.constant(weight[:, 0]))
+    else:
+        result = torch.cat([linear(terms, *pair) for pair in zip(x.chunk(groups), weight.chunk(groups), strict=True)])
+    return result if bias is None else pointwise(terms, "add", result, terms.constant(bias))
+
+
+def average_pool(
+    context: Context,
+    x: Flow,
+    size: Any,
+    stride: Any = (),
+    padding: Any = (0, 0),
+    ceil: bool = False,
+    counted: bool = True,
+    divisor: int | None = None,
+) -> Flow:
+    if any(padding) and not counted:
+        raise Refusal(f"{AHEAD}: it pools over padding on both sides")
+    channels = x.cells.shape[1]
+    taps = torch.full((channels, 1, *size), 1 / (divisor or torch.Size(size).numel()))
+    return convolution(context, x, taps, None, stride or size, padding, [1], False, None, channels)
+
+
+RULES = {"convolution": convolution, "avg_pool2d": average_pool}
