@@ -10,6 +10,7 @@ from mdha._progress import Progress, silent
 from mdha.errors import InputError
 from mdha.runtime.bundle.files import Bundle, is_bundle, seal
 from mdha.runtime.bundle.manifest import Manifest, Precision
+from mdha.runtime.graph.cpu import missed_kernels
 from mdha.runtime.parity.cases import save_cases
 from mdha.runtime.parity.check import versions
 from mdha.runtime.parity.report import Report
@@ -101,6 +102,7 @@ def export(
         if precision != "fp32":
             data = adapter.calibration_from(Path(calibration), manifest) if calibration else adapter.calibration()
             reduce_precision(Bundle(folder, manifest), data, progress)
+        manifest.notes += _missed_kernels(Bundle(folder, manifest))
         cases = adapter.record(adapter.cases(), progress)
         report = run_gate(Bundle(folder, manifest), cases, progress).require("; no bundle was written")
         save_cases(folder, cases)
@@ -123,6 +125,11 @@ def _check_options(precision: str, max_length: Any, max_batch: Any, calibration:
         raise InputError("fp32 needs no calibration; leave --calibration out, or choose a --precision")
     if calibration is not None and not Path(calibration).is_file():
         raise InputError(f"the calibration file {calibration} does not exist")
+
+
+def _missed_kernels(bundle: Bundle) -> list[str]:
+    manifest = bundle.manifest
+    return missed_kernels(bundle.read_graph("model"), manifest.state if manifest.generates else None)
 
 
 def _describe(model: Any) -> str:

@@ -53,6 +53,7 @@ def test_the_runtime_group_is_the_dependencies_without_the_tracing_ones():
     assert {Requirement(x).name for x in set(every) - set(runtime)} == {
         "torch",
         "onnxscript",
+        "sympy",
         "safetensors",
         "transformers",
         "sentencepiece",

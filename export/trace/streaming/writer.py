@@ -171,6 +171,9 @@ class Writer:
                     value.name = self.plan.stage_of[members[0]]
             self.name_nodes(module_of(term.node))
             widths = [member.width for member in members]
+            if domain in ("tokens", "selected"):  # Shape inference would lose the axes' names in a composite op.
+                value.type = ir.TensorType(onnx_type(term.dtype))
+                value.shape = ir.Shape(["batch", "length" if domain == "tokens" else domain, sum(widths)])
             for index, member in enumerate(members):
                 self._homes[member, domain] = value, sum(widths[:index]), sum(widths)
         return self._homes[term, domain]
