@@ -23,14 +23,16 @@ typedef struct {
 INLINE void cache_tile(CacheProduct* p, int64_t column, const int rows, const int whole_vectors, const int half) {
   const int vectors = MOST(whole_vectors, 1), bytes = vectors * LANES * (half ? 2 : 4);
   const int64_t live = p->columns - column, along = p->along, across = p->across, depth = p->depth;
+  const int64_t apart = depth * p->columns * (half ? 1 : 2);  // Two streams come faster than one.
   const char *at = p->cache + column / LANES * across, *ahead = p->ahead;
   Floats sums[FLOAT_ROWS][4];
   UNROLLED for (int r = 0; r < rows; ++r)
     UNROLLED for (int v = 0; v < vectors; ++v) sums[r][v] = splat(0);
   for (int64_t k = 0; k < depth; ++k, at += along) {
     if (ahead) {
-      UNROLLED for (int line = 0; line < bytes; line += 64) __builtin_prefetch(ahead + line, 0, 3);
-      ahead += bytes;
+      UNROLLED for (int line = 0; line < bytes / 2; line += 64)
+        __builtin_prefetch(ahead + line, 0, 3), __builtin_prefetch(ahead + apart + line, 0, 3);
+      ahead += bytes / 2;
     }
     Floats cached[4];
     UNROLLED for (int v = 0; v < vectors; ++v)

@@ -1,5 +1,6 @@
 // MATMUL: y = x times the packed matrix a, plus the bias b. For int8 and int4 weights, x is a result of QUANTIZE.
 #pragma once
+#include "fetching.h"
 
 // A quantised row is its padded groups of int8, and then one of these for each.
 typedef struct {
@@ -14,18 +15,6 @@ typedef struct {
   float* y;
   int64_t x_bytes, y_stride, columns;
 } Matmul;
-
-// Weights that are read once bypass the last cache, which then keeps the K/V cache and the interpreter.
-enum { FETCH_NOTHING, FETCH_ONCE, FETCH_TO_KEEP };
-
-// The lines that will be needed 8 KiB from now.
-INLINE void fetch_ahead(const void* at, int how, const int lines) {
-  const char* ahead = (const char*)at + 8192;
-  if (how == FETCH_ONCE)
-    UNROLLED for (int line = 0; line < lines; ++line) __builtin_prefetch(ahead + 64 * line, 0, 0);
-  if (how == FETCH_TO_KEEP)
-    UNROLLED for (int line = 0; line < lines; ++line) __builtin_prefetch(ahead + 64 * line, 0, 3);
-}
 
 // `rows` is a constant at each call, so the sums stay in registers. FLOAT_DEPTH inputs of a panel serve all the rows.
 INLINE void float_tile(const Matmul* p, int64_t panel, int64_t row, int64_t start, int fetch, const int rows) {
@@ -151,7 +140,7 @@ TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6)
 KERNEL void matmul(const Run* run, const Step* step, int64_t rows, int64_t first_panel, int64_t stop_panel) {
   const Matmul p = {matrix_of(run, step), row_of(run, step->x, 0, 0), row_of(run, step->b, 0, 0), row_of(run, step->y, 0, 0),
                     run->buffers[step->x.buffer].row_bytes, stride_of(run, step->y), step->y.width};
-  const int fetch = rows <= (p.m.bits == 32 ? FLOAT_ROWS : INTEGER_ROWS) ? FETCH_ONCE : FETCH_TO_KEEP;
+  const int fetch = rows <= (p.m.bits == 32 ? FLOAT_ROWS : INTEGER_ROWS) ? fetch_for_one_pass() : FETCH_TO_KEEP;
   for (int64_t panel = first_panel; panel < stop_panel; ++panel)
     if (p.m.bits == 32)
       for (int64_t start = 0; start < p.m.inputs; start += FLOAT_DEPTH)
