@@ -6,7 +6,7 @@
 
 #include "tasks.h"
 
-enum { LINE = 64, WAITING_FETCH_BYTES = 1 << 17, SPINS_BEFORE_YIELD = 1024 };
+enum { LINE = 64, STREAMED_ROWS = 32, WAITING_FETCH_BYTES = 1 << 17, SPINS_BEFORE_YIELD = 1024 };
 
 typedef struct {
   const Run* run;
@@ -39,7 +39,7 @@ static int64_t count_tasks(const Run* run, const Stage* stage) {
   const Step* step = stage->steps;
   const int64_t panels = PARTS(step->y.width, PANEL);
   if (step->kind >= COPY) return PARTS(stage->rows, TASK_ROWS);
-  if (stage->rows > 8) return panels;
+  if (stage->rows > STREAMED_ROWS) return panels;
   // Each task starts a new stream from memory, which is slow at first, so there are few.
   const int64_t bytes = step->kind == MATMUL ? panels * matrix_of(run, step).panel_bytes : 0;
   return LEAST(panels, (bytes / TASK_BYTES / run->threads + 1) * run->threads);

@@ -17,7 +17,7 @@ typedef struct {
 } Matmul;
 
 // `rows` is a constant at each call, so the sums stay in registers. FLOAT_DEPTH inputs of a panel serve all the rows.
-INLINE void float_tile(const Matmul* p, int64_t panel, int64_t row, int64_t start, int fetch, const int rows) {
+INLINE void float_tile(const Matmul* p, int64_t panel, int64_t row, int64_t start, Fetch fetch, const int rows) {
   const int vectors = FLOAT_VECTORS(rows);
   const int64_t stop = LEAST(start + FLOAT_DEPTH, p->m.inputs), stride = p->x_bytes / 4;
   const float* x = (const float*)p->x + row * stride;
@@ -46,7 +46,7 @@ INLINE void float_tile(const Matmul* p, int64_t panel, int64_t row, int64_t star
 }
 
 // Adds the products of `count` inputs to the sums. Without VNNI, those of nibbles are added up in 16 bits.
-INLINE void add_products(Ints sums[][4], const uint8_t* codes, const char* x, int64_t x_bytes, int64_t count, int fetch,
+INLINE void add_products(Ints sums[][4], const uint8_t* codes, const char* x, int64_t x_bytes, int64_t count, Fetch fetch,
                          const int rows, const int bits) {
   const int vectors = INTEGER_VECTORS(rows);
   for (const char* end = x + count; x < end; codes += 4 * PANEL) {
@@ -79,7 +79,7 @@ INLINE void add_products(Ints sums[][4], const uint8_t* codes, const char* x, in
 #define EACH_SUM UNROLLED for (int r = 0; r < rows; ++r) UNROLLED for (int v = 0; v < vectors; ++v)
 
 // `rows` and `bits` are constants at each call. Each group's sum is exact.
-INLINE void integer_tile(const Matmul* p, int64_t panel, int64_t row, int fetch, const int rows, const int bits) {
+INLINE void integer_tile(const Matmul* p, int64_t panel, int64_t row, Fetch fetch, const int rows, const int bits) {
   const int vectors = INTEGER_VECTORS(rows);
   const int64_t size = p->m.padded_group, x_bytes = p->x_bytes;
   const uint8_t* scales = p->m.data + panel * p->m.panel_bytes;
@@ -126,10 +126,10 @@ INLINE void integer_tile(const Matmul* p, int64_t panel, int64_t row, int fetch,
 
 // A function for each size of tile, so that each has the registers to itself.
 #define TILES(n)                                                                                      \
-  KERNEL void float_tile_##n(const Matmul* p, int64_t panel, int64_t row, int64_t start, int fetch) { \
+  KERNEL void float_tile_##n(const Matmul* p, int64_t panel, int64_t row, int64_t start, Fetch fetch) { \
     float_tile(p, panel, row, start, fetch, n);                                                       \
   }                                                                                                   \
-  KERNEL void integer_tile_##n(const Matmul* p, int64_t panel, int64_t row, int fetch) {              \
+  KERNEL void integer_tile_##n(const Matmul* p, int64_t panel, int64_t row, Fetch fetch) {              \
     if (n <= INTEGER_ROWS && p->m.bits == 8) integer_tile(p, panel, row, fetch, n, 8);                \
     if (n <= INTEGER_ROWS && p->m.bits == 4) integer_tile(p, panel, row, fetch, n, 4);                \
   }
@@ -140,15 +140,19 @@ TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6)
 KERNEL void matmul(const Run* run, const Step* step, int64_t rows, int64_t first_panel, int64_t stop_panel) {
   const Matmul p = {matrix_of(run, step), row_of(run, step->x, 0, 0), row_of(run, step->b, 0, 0), row_of(run, step->y, 0, 0),
                     run->buffers[step->x.buffer].row_bytes, stride_of(run, step->y), step->y.width};
-  const int fetch = rows <= (p.m.bits == 32 ? FLOAT_ROWS : INTEGER_ROWS) ? fetch_for_one_pass() : FETCH_TO_KEEP;
+  const int floats = p.m.bits == 32;
+  const int64_t height = floats ? FLOAT_ROWS : INTEGER_ROWS, depth = floats ? FLOAT_DEPTH : p.m.inputs, tiles = PARTS(rows, height);
   for (int64_t panel = first_panel; panel < stop_panel; ++panel)
-    if (p.m.bits == 32)
-      for (int64_t start = 0; start < p.m.inputs; start += FLOAT_DEPTH)
-        for (int64_t row = 0; row < rows; row += FLOAT_ROWS)
-          BY_ROWS(float_tile, LEAST(rows - row, FLOAT_ROWS))(&p, panel, row, start, row ? FETCH_NOTHING : fetch);
-    else
-      for (int64_t row = 0; row < rows; row += INTEGER_ROWS)
-        BY_ROWS(integer_tile, LEAST(rows - row, INTEGER_ROWS))(&p, panel, row, row ? FETCH_NOTHING : fetch);
+    for (int64_t start = 0; start < p.m.inputs; start += depth) {
+      const uint8_t* weights = p.m.data + panel * p.m.panel_bytes + start * PANEL * 4;
+      const int64_t bytes = floats ? LEAST(depth, p.m.inputs - start) * PANEL * 4 : p.m.panel_bytes;
+      const int first = panel == first_panel && !start, last = panel + 1 == stop_panel && start + depth >= p.m.inputs;
+      for (int64_t tile = 0, row = 0; tile < tiles; ++tile, row += height) {
+        const Fetch fetch = plan_fetch(tile, tiles, weights, bytes, first, last);
+        if (floats) BY_ROWS(float_tile, LEAST(rows - row, height))(&p, panel, row, start, fetch);
+        else BY_ROWS(integer_tile, LEAST(rows - row, height))(&p, panel, row, fetch);
+      }
+    }
 }
 
 // QUANTIZE: y is x rounded to int8 group by group. The numbers are those of the matrix that it is for.
