@@ -39,6 +39,7 @@ def export(
     calibration: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Your text or .npz arrays, below fp32.")
     ] = None,
+    label: Annotated[str | None, typer.Option(metavar="TEXT", help="Your name for this release.")] = None,
     tolerance: Tolerances = None,
     as_json: Json = False,
     report: ReportFile = None,
@@ -63,6 +64,7 @@ def export(
                 trust_remote_code=trust_remote_code,
                 calibration=calibration,
                 tolerances=parse_tolerances(tolerance),
+                label=label,
                 progress=progress,
             )
         )

@@ -46,7 +46,7 @@ def _head(file: Path) -> bytes:
 
 
 def _print(report: "Report") -> None:
-    for note in report.notes:
+    for note in filter(None, [report.release, *report.notes]):
         print(note)
     rows = [("back end", "against", "case", "worst error / tolerance", "")]
     for (backend, reference, case), found in report.grouped().items():

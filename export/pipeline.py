@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 MAX_BATCH = 1024
+_LONGEST_LABEL = 128
 
 
 def export(
@@ -43,6 +44,7 @@ def export(
     chat_template: str | os.PathLike[str] | None = None,
     weights: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
+    label: str | None = None,
     progress: Progress = silent,
 ) -> Report:
     """Writes the bundle at `path` if it passes the parity gate. If not, raises `ParityError` and writes nothing.
@@ -51,9 +53,10 @@ def export(
     name. With `task="generate"` such a module gets a KV cache and convolution state, derived from its own
     forward pass; `tokenizer`, `eos_ids` and `chat_template` go with any model that generates. `weights` is a
     training checkpoint to load into it. `reference` is the module that a `Decoder` was mapped from, whose
-    logits it must give.
+    logits it must give. `label` is your name for this release of the model.
     """
     _check_options(precision, max_length, max_batch, calibration, task)
+    _check_label(label)
     tolerances_for(precision, tolerances or {})
     check_replaceable(Path(path), is_bundle, "an mdha bundle")
     progress("Loading the model", 0, 0)
@@ -79,6 +82,7 @@ def export(
     manifest = Manifest(
         kind=adapter.kind,
         source=_describe(model),
+        label=label or None,
         config=adapter.config,
         precision=precision,
         limits=adapter.limits,
@@ -108,7 +112,7 @@ def export(
         save_cases(folder, cases)
         adapter.write_files(folder)
         manifest.parity = _summary(report)
-        seal(folder, manifest)
+        report.fingerprint = seal(folder, manifest).fingerprint
     return report
 
 
@@ -125,6 +129,11 @@ def _check_options(precision: str, max_length: Any, max_batch: Any, calibration:
         raise InputError("fp32 needs no calibration; leave --calibration out, or choose a --precision")
     if calibration is not None and not Path(calibration).is_file():
         raise InputError(f"the calibration file {calibration} does not exist")
+
+
+def _check_label(label: Any) -> None:
+    if label is not None and not (isinstance(label, str) and label.isprintable() and len(label) <= _LONGEST_LABEL):
+        raise InputError(f"--label must be one line of text, up to {_LONGEST_LABEL} characters, not {label!r:.80}")
 
 
 def _missed_kernels(bundle: Bundle) -> list[str]:

@@ -92,6 +92,7 @@ def verify(
     else:
         cases = load_cases(opened)
     report = new_report(opened.manifest, dict(tolerances or {}))
+    report.fingerprint = opened.fingerprint
     chosen = open_backend(opened, backend, device, threads, self_check=False)
     with closing(chosen):
         _check_canonical(opened, cases, report, threads, progress)

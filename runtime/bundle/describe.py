@@ -30,6 +30,8 @@ def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:
     return {
         "kind": manifest.kind,
         "source": manifest.source,
+        "label": manifest.label,
+        "fingerprint": bundle.fingerprint,
         "reference": str(manifest.reference),
         "precision": manifest.precision,
         "format_version": manifest.format_version,

@@ -6,6 +6,7 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from mdha.errors import BundleError, InputError, invalid_fields
 
 from ..graph.editing import read_graph
 from .checked import CheckedFile, CheckedTensor
+from .fingerprint import essence
 from .manifest import FORMAT_VERSION, Manifest
 from .migrations import migrate_graph, migrate_manifest
 
@@ -40,6 +42,11 @@ class Bundle:
     def graph_hash(self) -> str:
         """Changes with any node or weight."""
         return digest({name: sha for name, sha in self.manifest.files.items() if ".onnx" in name})
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with whatever determines the results. Ask while the model loads, as it reads the graphs."""
+        return digest(essence(self.manifest, self.read))[:12]
 
     def read_graph(self, name: str) -> ir.Model:
         """A new copy, in today's format."""

@@ -108,6 +108,8 @@ class Manifest(Record):
     format_version: int = FORMAT_VERSION
     kind: Kind
     source: str
+    label: str | None = None
+    """The user's name for this release of the model."""
     config: dict[str, Any]
     """The source model's settings, for people to read. The runtime reads the typed fields instead."""
     precision: Precision

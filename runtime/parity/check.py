@@ -33,6 +33,7 @@ def new_report(manifest: Manifest, overrides: dict[str, float] | None = None) ->
         notes=list(manifest.notes),
         versions=tools,
         reference=str(manifest.reference),
+        label=manifest.label,
     )
 
 

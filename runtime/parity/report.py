@@ -65,6 +65,14 @@ class Report:
     versions: dict[str, str] = field(default_factory=dict)
     reference: str = ""
     """What computed the results that the back ends were held to."""
+    label: str | None = None
+    fingerprint: str | None = None
+    """None where an export failed, and so made no bundle."""
+
+    @property
+    def release(self) -> str:
+        """The bundle's label and fingerprint, as far as it has them."""
+        return ", ".join(f"{name} {value}" for name in ("label", "fingerprint") if (value := getattr(self, name)))
 
     @property
     def passed(self) -> bool:

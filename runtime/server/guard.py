@@ -69,7 +69,7 @@ class Guard:
             self._metrics.errors.labels(error.code).inc()
             await _tell(error, path, exchange, reply)
         finally:
-            route = getattr(scope.get("route"), "path", "other")
+            route = getattr(scope.get("route"), "path_format", "other")
             status = exchange.status if exchange.finished else _GONE
             self._metrics.requests.labels(route, status).inc()
             if route not in _OPEN | {"/metrics"}:

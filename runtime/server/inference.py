@@ -111,7 +111,7 @@ def inference_routes(registry: Registry) -> APIRouter:
         request.scope["mdha"].facts["model"] = worker.name
         body, arrays = await asyncio.to_thread(_read, await request.body(), request.headers.get(_HEADER), worker)
         (results,) = await worker.run([arrays])
-        return await asyncio.to_thread(_written, body, results, worker.name)
+        return await asyncio.to_thread(_written, body, results, worker)
 
     for base in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         router.get(base)(metadata)
@@ -161,7 +161,7 @@ def _read(raw: bytes, header: str | None, worker: BatchWorker) -> tuple[_Inferen
     return body, checked(manifest, arrays)
 
 
-def _written(body: _Inference, results: Arrays, model: str) -> Response:
+def _written(body: _Inference, results: Arrays, worker: BatchWorker) -> Response:
     wanted = {x.name: x.parameters.binary_data for x in body.outputs} or dict.fromkeys(results)
     binary = [
         name for name, asked in wanted.items() if (body.parameters.binary_data_output if asked is None else asked)
@@ -172,7 +172,9 @@ def _written(body: _Inference, results: Arrays, model: str) -> Response:
 
     def pieces() -> Iterator[bytes]:
         identity = {} if body.id is None else {"id": body.id}
-        yield to_json({"model_name": model, "model_version": "1"} | identity)[:-1] + b',"outputs":['
+        model = {"model_name": worker.name, "model_version": "1"}
+        release = {"parameters": {"system_fingerprint": worker.fingerprint}}
+        yield to_json(model | identity | release)[:-1] + b',"outputs":['
         for index, name in enumerate(wanted):
             array, comma = results[name], b"," if index else b""
             entry = {"name": name, "datatype": _NAMES[array.dtype], "shape": array.shape}

@@ -38,20 +38,22 @@ def openai_routes(registry: Registry) -> APIRouter:
     router = APIRouter()
 
     def card(name: str) -> dict[str, Any]:
-        limit = registry.bundle(name).manifest.limits.max_length
+        bundle = registry.bundle(name)
         return {
             "id": name,
             "object": "model",
             "created": registry.created,
             "owned_by": "mdha",
-            "max_model_len": limit,
+            "max_model_len": bundle.manifest.limits.max_length,
+            "fingerprint": bundle.fingerprint,
+            "label": bundle.manifest.label,
         }
 
     @router.get("/v1/models")
     async def models() -> Response:
         return JSONResponse({"object": "list", "data": [card(name) for name in registry.bundles]})
 
-    @router.get("/v1/models/{name}")
+    @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         return JSONResponse(card(name))
 
@@ -105,7 +107,7 @@ def openai_routes(registry: Registry) -> APIRouter:
         for start in range(0, len(rows), size):  # A batch at a time, so that other requests get their turn.
             results = await worker.run([_one_row(ids) for ids in rows[start : start + size]])
             vectors += [_pooled(result, head.pooling) for result in results]
-        return await asyncio.to_thread(_embedded, body, vectors, tokens)
+        return await asyncio.to_thread(_embedded, body, vectors, tokens, worker.fingerprint)
 
     return router
 
@@ -135,13 +137,13 @@ def _within_limit(prompts: Iterable[Tokenised], length: Callable[[Tokenised], in
     return taken
 
 
-def _embedded(body: EmbeddingBody, vectors: list[np.ndarray], tokens: int) -> Response:
+def _embedded(body: EmbeddingBody, vectors: list[np.ndarray], tokens: int, fingerprint: str) -> Response:
     encode: Any = np.ndarray.tolist if body.encoding_format == "float" else lambda x: base64.b64encode(x).decode()
     if not all(np.isfinite(vector).all() for vector in vectors):
         raise NonFiniteError("the model's result is not finite; run `mdha verify`, or use a wider precision")
     data = [{"object": "embedding", "index": i, "embedding": encode(x)} for i, x in enumerate(vectors)]
     counts = {"prompt_tokens": tokens, "total_tokens": tokens}
-    answer = {"object": "list", "model": body.model, "data": data, "usage": counts}
+    answer = {"object": "list", "model": body.model, "system_fingerprint": fingerprint, "data": data, "usage": counts}
     return Response(to_json(answer), media_type="application/json")
 
 
@@ -163,6 +165,7 @@ async def _generate(exchange: Exchange, body: Generation, worker: DecodeWorker, 
         "object": "text_completion" if not chat else "chat.completion.chunk" if body.stream else "chat.completion",
         "created": int(time.time()),
         "model": worker.name,
+        "system_fingerprint": worker.fingerprint,
     }
     exchange.cleanup.callback(lambda: exchange.facts.update(id=head["id"], model=worker.name, usage=usage(requests)))
     updates = worker.submit(requests, exchange.cleanup)

@@ -29,6 +29,7 @@ _HUNG_SECONDS = 300
 class Worker(ABC):
     def __init__(self, name: str, engine: Engine, metrics: Metrics, settings: Settings, places: int) -> None:
         self.name, self.engine, self._metrics, self._settings = name, engine, metrics, settings
+        self.fingerprint = engine.bundle.fingerprint
         self.capacity = places + settings.max_queue
         self._wake, self._stopping = threading.Event(), False
         self._thread = threading.Thread(target=self._loop, name=f"mdha-{name}", daemon=True)
