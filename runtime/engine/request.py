@@ -54,7 +54,7 @@ class Request:
 
     def choose(self, logits: np.ndarray, draft: Sequence[int] = ()) -> list[Update]:
         """A token from each row of `logits`, for as long as they are those of the `draft`. It changes nothing."""
-        chosen = []
+        chosen: list[Update] = []
         for index in range(len(draft) + 1):
             row = logits[index]
             try:

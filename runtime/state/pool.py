@@ -161,7 +161,8 @@ class Pool:
 
     def read(self, slot: Slot, updates: Sequence[str]) -> dict[str, np.ndarray]:
         """The slot's state of these kinds, as float32 [tokens, channels], for the parity gate."""
-        found, lengths = {}, {"append": slot.length, "constant": slot.source_length}
+        found: dict[str, np.ndarray] = {}
+        lengths = {"append": slot.length, "constant": slot.source_length}
         for state in (state for state in self.buffers.all if state.update in updates):
             tensors = state.by_token(self.backend.memory.download(state.used(slot)))[:, : lengths.get(state.update)]
             found |= {spec.name: rows for spec, rows in zip(state.specs, tensors, strict=True)}
@@ -188,7 +189,8 @@ class Pool:
         memory = self.backend.memory
         for state in self.buffers.all:
             if state.update == "replace":
-                for plane in range(PARKED):  # An idle row reads either one, and must not find an old NaN there.
+                # An idle row of a dense step reads either plane, and must not find an old NaN there.
+                for plane in range(1 if self.backend.packed else PARKED):
                     memory.copy(state.rows(index, plane), state.initial())
             elif self.backend.reads_whole_window or (state.update == "constant" and not self.backend.packed):
                 for offset in state.offsets(index):

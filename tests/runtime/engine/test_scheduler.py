@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from mdha import BackendError
+from mdha.plugins import native
+from mdha.runtime import load
 from mdha.runtime.engine.sampler import SamplingParams
 from mdha.runtime.engine.speculation import Drafter
 from mdha.runtime.state.prefix_cache import BLOCK
@@ -156,3 +158,21 @@ def test_a_fault_in_one_request_ends_only_that_one(long, on_backend):
     faulty.eos_ids = None
     drain(model)
     assert isinstance(updates[-1].error, TypeError) and healthy.generated == model.generate(ids(4), 5).token_ids
+
+
+@pytest.mark.skipif(not native.chosen_set(), reason="needs mdha's own kernels")
+def test_prompts_decode_rows_and_drafts_share_one_call(long, monkeypatch):
+    with load(long.path, "cpu", threads=1, speculate=True) as model:
+        backend, calls = model.engine.backend, []
+        monkeypatch.setattr(Drafter, "draft", lambda self, tokens, most: [1, 2, 3][: most * (len(tokens) == 6)])
+        requests = [submit(model, ids(length), 9)[0] for length in (5, 7)]
+        model.engine.tick()
+        requests += [submit(model, ids(length), 9)[0] for length in (20, 30)]
+        run = backend.run_packed
+        monkeypatch.setattr(backend, "run_packed", lambda rows, state: calls.append(rows) or run(rows, state))
+        model.engine.tick()
+        assert [[len(row.tokens) for row in rows] for rows in calls] == [[4, 1, 20, 30]]
+        drain(model)
+    for request in requests:
+        logits = models.full_pass(long.model, request.prompt + request.generated[:-1])
+        assert request.generated == logits[len(request.prompt) - 1 :].argmax(1).tolist()

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from mdha import BackendError, InputError
+from mdha.plugins import native
 from mdha.runtime import Model, load
 from mdha.runtime.backends import open_backend
 from mdha.runtime.backends.onnx import CanonicalBackend
@@ -17,6 +18,7 @@ from mdha.runtime.state.buffers import StateBuffers
 from mdha.runtime.state.memory import HostMemory
 from mdha.runtime.state.slots import Feed
 from tests.support.models import MAX_LENGTH, close, full_pass, ids
+from tests.test_released import RELEASED
 
 
 def test_ragged_steps_equal_solo_runs(tiny, on_backend):
@@ -198,3 +200,16 @@ def test_a_cache_type_that_cannot_be_had_is_refused(tiny, prepare, asked, messag
     load(tiny.path, backend, kv_dtype="fp32").close()
     with pytest.raises(InputError, match=message):
         load(tiny.path, backend, kv_dtype=asked)
+
+
+@pytest.mark.skipif(not native.chosen_set(), reason="needs mdha's own kernels")
+@pytest.mark.parametrize(
+    "int8, asked, size", [(True, None, 2), (True, "fp32", 4), (False, None, 4), (False, "fp16", 2)]
+)
+def test_the_cache_has_the_type_that_was_asked_for(tiny, int8, asked, size):
+    path = RELEASED[0] / "bundle" if int8 else tiny.path
+    with load(path, "cpu", kv_dtype=asked) as model, load(path, "cpu", kv_dtype="fp32") as wide:
+        assert {x.dtype.itemsize for x in model.engine.pool.buffers.all if x.update == "append"} == {size}
+        logits, expected = model.logits([1, 2, 3, 4]), wide.logits([1, 2, 3, 4])
+    close(logits, expected, 0.1 if int8 else 0.01)
+    assert np.array_equal(logits, expected) == (size == 4)
