@@ -4,7 +4,7 @@ import codecs
 from typing import Any
 
 from ..engine.request import Request, Update
-from .spelling import Spelling
+from ..text.spelling import Spelling
 
 _UNLIKELY = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

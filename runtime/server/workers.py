@@ -16,10 +16,10 @@ import numpy as np
 from ..engine.engine import Engine
 from ..engine.request import Request, Update
 from ..engine.sampler import NonFiniteError
+from ..text.spelling import Spelling
 from .logs import log, where
 from .metrics import Metrics
 from .settings import ApiError, Settings
-from .spelling import Spelling
 
 Arrays = dict[str, np.ndarray]
 _PROBE_SECONDS = 1

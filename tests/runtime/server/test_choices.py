@@ -10,8 +10,8 @@ import pytest
 from mdha.runtime.engine.request import Request
 from mdha.runtime.engine.sampler import SamplingParams
 from mdha.runtime.server.choices import Choice
-from mdha.runtime.server.spelling import Spelling
 from mdha.runtime.text.detokenizer import TextStream
+from mdha.runtime.text.spelling import Spelling
 from tests.support.tokenizers import merged_bytes, pieces, word_pieces
 
 
