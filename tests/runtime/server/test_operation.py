@@ -148,14 +148,15 @@ def test_a_client_that_does_not_read_holds_nobody_up(chat):
 
 def test_a_nan_row_fails_only_its_request_and_is_counted(chat, monkeypatch):
     with serving(chat) as server:
-        expected, backend = text_of(server, max_tokens=300), server.registry.workers["chat"].engine.backend
-        run = backend.run
+        expected, pool = text_of(server, max_tokens=300), server.registry.workers["chat"].engine.pool
+        run = pool.run
 
-        def faulty(graph, arrays, state):
-            logits = run(graph, arrays, state)["logits"]
-            return {"logits": np.where((arrays["tokens"] == 255).any(1)[:, None, None], np.nan, logits)}
+        def faulty(feeds):
+            run(feeds)
+            for feed in (feed for feed in feeds if 255 in feed.tokens):
+                feed.outputs["logits"][:] = np.nan
 
-        monkeypatch.setattr(backend, "run", faulty)
+        monkeypatch.setattr(pool, "run", faulty)
         healthy = server.client.completions.create(
             model="chat", prompt="The", max_tokens=300, temperature=0, stream=True
         )
