@@ -36,8 +36,9 @@ def run(
     import numpy as np
 
     from mdha.runtime import load
-    from mdha.runtime.engine.sampler import likeliest, log_sum_exp
+    from mdha.runtime.engine.sampler import likeliest
     from mdha.runtime.inputs.arrays import read_inputs
+    from mdha.runtime.state.shortlist import log_sum_exp
 
     kept = [x for x in (file, *bundle.glob("*")) if x.exists()]
     if output is not None and output.exists() and any(map(output.samefile, kept)):

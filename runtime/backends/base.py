@@ -51,6 +51,14 @@ class Segment(NamedTuple):
     source_length: int = 0
 
 
+class SharedCall(NamedTuple):
+    """The most that a dense call of several prompts may have: rows, tokens in a row, and logits for a row."""
+
+    rows: int
+    length: int
+    selected: int
+
+
 class Backend(ABC):
     """Runs a bundle's graphs on one device. One call at a time: callers hold a lock."""
 
@@ -64,6 +72,12 @@ class Backend(ABC):
     key_tile = 16
     ragged = False
     """Whether one dense call can take several rows that have more than one new token."""
+    shared: SharedCall | None = None
+    """Or, if it can do so within limits, what they are."""
+    shortlists = False
+    """Whether its dense steps go through `run_shortlisted`, and leave the whole logits on the device."""
+    window_multiple = 1
+    """What a step's window is rounded up to."""
     most_idle_rows: float = math.inf
     """Between two rows of a dense call. Past that, a second call is cheaper."""
     simulated = False
@@ -85,6 +99,16 @@ class Backend(ABC):
 
     def run_packed(self, segments: Sequence[Segment], state: Bindings) -> dict[str, np.ndarray]:
         """A step over all of the state. Each output has the segments' rows one after another."""
+        raise NotImplementedError
+
+    def run_shortlisted(
+        self, arrays: Arrays, state: Bindings, whole: Sequence[tuple[int, int]]
+    ) -> dict[str, np.ndarray]:
+        """A dense step with the inputs and outputs of `graph.shortlist`. `whole_logits` will be asked for `whole`."""
+        raise NotImplementedError
+
+    def whole_logits(self, row: int, count: int) -> np.ndarray:
+        """The first `count` rows of logits [count, vocab] that the last `run_shortlisted` made for a batch row."""
         raise NotImplementedError
 
     @abstractmethod

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from ..state.shortlist import Row
 from ..text.detokenizer import TextStream
 from .sampler import Sampler, SamplingParams
 
@@ -52,7 +53,7 @@ class Request:
         self._sampler = Sampler(self.settings, self.banned)
         self._text = self.open_text() if self.open_text else None
 
-    def choose(self, logits: np.ndarray, draft: Sequence[int] = ()) -> list[Update]:
+    def choose(self, logits: Sequence[Row] | np.ndarray, draft: Sequence[int] = ()) -> list[Update]:
         """A token from each row of `logits`, for as long as they are those of the `draft`. It changes nothing."""
         chosen: list[Update] = []
         for index in range(len(draft) + 1):

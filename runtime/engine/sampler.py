@@ -12,6 +12,8 @@ from tokenizers import Tokenizer
 
 from mdha.errors import BackendError, InputError
 
+from ..state.shortlist import Row, Shortlist, log_sum_exp
+
 MAX_STOP_STRINGS, MAX_STOP_LENGTH = 16, 1024
 
 
@@ -41,6 +43,12 @@ class SamplingParams:
         if unknown := options.keys() - known:
             raise TypeError(f"there is no generation option {min(unknown)!r}; choose from {', '.join(known)}")
         return cls(max_tokens, **options)
+
+    @property
+    def top(self) -> int | None:
+        """How many of the likeliest ids decide a choice and its report. None if any id may."""
+        count = self.top_k if self.temperature else 1
+        return max(count, self.logprobs or 0) if count else None
 
     def __post_init__(self) -> None:
         stop: Any = () if self.stop is None else self.stop
@@ -73,11 +81,24 @@ class Sampler:
         self._settings, self._banned, self._draws = settings, banned, np.empty(0)
         self._seed = secrets.randbits(128) if settings.seed is None else int(settings.seed) % 2**64
 
-    def __call__(self, logits: np.ndarray, place: int) -> int:
-        """The token that follows `place` generated ones."""
+    def __call__(self, row: Row, place: int) -> int:
+        """The token that follows `place` generated ones. Of ids with equal logits, the lowest comes first."""
+        ids, logits, banned = self._by_id(row)
+        index = self._choose(logits, banned, place)
+        return index if ids is None else int(ids[index])
+
+    def _by_id(self, row: Row) -> tuple[np.ndarray | None, np.ndarray, np.ndarray | None]:
+        """A shortlist's ids in rising order, or None for a whole row; their logits; and which are banned."""
+        if not isinstance(row, Shortlist):
+            return None, row, self._banned
+        order = row.ids.argsort()
+        ids = row.ids[order]
+        return ids, row.logits[order], None if self._banned is None else self._banned[ids]
+
+    def _choose(self, logits: np.ndarray, banned: np.ndarray | None, place: int) -> int:
         settings, best = self._settings, int(logits.argmax())  # argmax returns the first NaN, if there is one
-        if self._banned is not None and (settings.temperature or self._banned[best]):
-            logits = self._allowed(logits)
+        if banned is not None and (settings.temperature or banned[best]):
+            logits = np.where(banned, -np.inf, logits)
             best = int(logits.argmax())
         if not math.isfinite(logits.item(best)):
             raise NonFiniteError("the model's logits are not finite; run `mdha verify`, or use a wider precision")
@@ -85,7 +106,7 @@ class Sampler:
             return best
         ids = np.arange(len(logits))
         if settings.top_k and settings.top_k < len(logits):
-            ids = np.sort(np.argpartition(logits, -settings.top_k)[-settings.top_k :])
+            ids = _top(logits, settings.top_k)
         with np.errstate(over="ignore"):
             weights = np.exp((logits[ids] - logits[best]).astype(np.float64) / settings.temperature)
         if settings.top_p < 1:
@@ -100,15 +121,22 @@ class Sampler:
             self._draws = np.random.default_rng(self._seed).random(2 * place + 64)
         return int(ids[np.searchsorted(edges, self._draws[place] * edges[-1], side="right")])
 
-    def logprobs(self, logits: np.ndarray, token: int) -> tuple[float, dict[int, float]]:
+    def logprobs(self, row: Row, token: int) -> tuple[float, dict[int, float]]:
         """The model's own, of `token` and of the likeliest ids that could have been chosen."""
-        total, banned = log_sum_exp(logits)[0], self._banned
-        others = likeliest(self._allowed(logits), self._settings.logprobs or 0).tolist()
-        alternatives = {i: float(logits[i] - total) for i in others if banned is None or not banned[i]}
-        return float(logits[token] - total), alternatives
+        ids, logits, banned = self._by_id(row)
+        ids = np.arange(len(logits)) if ids is None else ids
+        total = row.total if isinstance(row, Shortlist) else float(log_sum_exp(logits)[0])
+        allowed = logits if banned is None else np.where(banned, -np.inf, logits)
+        others = sorted(_top(allowed, min(self._settings.logprobs or 0, len(logits))), key=lambda i: -allowed[i])
+        alternatives = {int(ids[i]): float(logits[i]) - total for i in others if banned is None or not banned[i]}
+        return float(logits[np.searchsorted(ids, token)]) - total, alternatives
 
-    def _allowed(self, logits: np.ndarray) -> np.ndarray:
-        return logits if self._banned is None else np.where(self._banned, -np.inf, logits)
+
+def _top(logits: np.ndarray, count: int) -> np.ndarray:
+    """The places of the `count` largest, in rising order. Ties go to the lowest."""
+    least = np.partition(logits, -count)[-count] if count else np.inf
+    above = np.flatnonzero(logits > least)
+    return np.sort(np.concatenate([above, np.flatnonzero(logits == least)[: count - len(above)]]))
 
 
 def ids_without_text(tokenizer: Tokenizer | None, vocab_size: int, eos_ids: Collection[int]) -> np.ndarray | None:
@@ -118,12 +146,6 @@ def ids_without_text(tokenizer: Tokenizer | None, vocab_size: int, eos_ids: Coll
     banned = np.ones(vocab_size, bool)
     banned[[i for i in (*tokenizer.get_vocab().values(), *eos_ids) if i < vocab_size]] = False
     return banned if banned.any() else None
-
-
-def log_sum_exp(logits: np.ndarray) -> np.ndarray:
-    """Over the last axis, which is kept."""
-    peak = logits.max(-1, keepdims=True)
-    return np.asarray(peak + np.log(np.exp(logits - peak).sum(-1, keepdims=True, dtype=np.float64)))
 
 
 def likeliest(logits: np.ndarray, count: int) -> np.ndarray:

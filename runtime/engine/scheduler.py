@@ -1,16 +1,14 @@
 """The decode loop: continuous batching with chunked prefill. `generate` and the server both run it."""
 
-import math
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from mdha.errors import BackendError, MdhaError
 
 from ..state.pool import Pool
 from ..state.prefix_cache import BLOCK, PrefixCache
+from ..state.shortlist import Row, is_finite
 from ..state.slots import Feed, Slot
 from .request import Request, Update
 from .speculation import Drafter
@@ -23,7 +21,7 @@ class _Running:
     tokens: list[int]
     """The prompt and what was generated, as of the last `catch_up`. The slot holds the first `slot.length`."""
     fork: int = 0
-    logits: np.ndarray | None = None
+    logits: Row | None = None
     """After the prompt, if the prefix cache held all of it."""
     drafter: Drafter = field(default_factory=Drafter)
 
@@ -90,7 +88,7 @@ class Scheduler:
         if self.waiting:
             self._admit()
         plan, chunk = [], self.pool.max_chunk
-        budget = chunk
+        budget, shared = chunk, self.pool.backend.shared
         for request, run in self.running.items():
             if request.done or request.cancelled:
                 self._ended = True
@@ -101,12 +99,16 @@ class Scheduler:
                 # A chunk waits rather than shrinks, so its cuts do not depend on the other requests.
                 if self.cache is not None:
                     stop = min(stop, start - start % BLOCK + BLOCK, run.fork if run.fork > start else stop)
-                if stop - start > budget:
+                cost = stop - start
+                if shared and cost <= shared.length:  # One call takes `shared.rows` of these.
+                    cost = min(cost, chunk // shared.rows)
+                if cost > budget:
                     continue
-                budget -= stop - start
+                budget -= cost
             elif self._speculate and stop - start == 1:
                 draft = self._draft(run)
-            plan.append((run, Feed(run.slot, tokens[start:stop] + draft, 1 + len(draft), len(draft))))
+            fed, top = tokens[start:stop] + draft, request.settings.top if stop == len(tokens) else 0
+            plan.append((run, Feed(run.slot, fed, 1 + len(draft), len(draft), top, request.banned)))
         return plan
 
     def _admit(self) -> None:
@@ -127,7 +129,9 @@ class Scheduler:
         run = _Running(request, self.pool.acquire(request.source), list(request.prompt))
         try:
             if self.cache is not None:
-                run.logits, run.fork = self.cache.restore(run.slot, request.prompt)
+                run.logits, run.fork = self.cache.restore(
+                    run.slot, request.prompt, request.settings.top, request.banned
+                )
                 request.cached_tokens = run.slot.length
             self.running[request] = run
         except MdhaError:
@@ -157,9 +161,10 @@ class Scheduler:
         real = len(feed.tokens) - feed.draft
         if run.slot.mark.length + real < len(run.tokens):
             return []
-        logits = feed.outputs["logits"] if real else run.logits
-        assert logits is not None
-        return run.request.choose(logits, feed.tokens[real:])
+        if real:
+            return run.request.choose(feed.rows, feed.tokens[real:])
+        assert run.logits is not None
+        return run.request.choose([run.logits])
 
     def _update(self, run: _Running, feed: Feed, updates: list[Update]) -> None:
         """The only place where a request or its state moves on."""
@@ -176,7 +181,7 @@ class Scheduler:
         if feed.draft:
             run.drafter.learn(feed.draft, accepted, len(run.tokens) + accepted + 1)
         if self.cache is not None and slot.length > before and (request.done or before < len(request.prompt)):
-            logits = feed.outputs["logits"][accepted]
-            if math.isfinite(logits.sum()):
+            logits = feed.rows[accepted]
+            if is_finite(logits):
                 with suppress(BackendError):  # That loses the cache entry, not the request.
                     self.cache.save(slot, run.catch_up(), logits)

@@ -5,7 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..engine.sampler import likeliest, log_sum_exp
+from ..engine.sampler import likeliest
+from ..state.shortlist import log_sum_exp
 from .cases import Case, Results
 
 _SKETCH, _TOP, _DRAWN, _WHOLE_ROWS, _OUTPUT_VALUES = 8, 64, 32, 16, 2**16

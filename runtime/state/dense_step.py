@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
-from ..backends.base import Backend, Bindings
+from ..backends.base import Arrays, Backend, Bindings
+from ..graph.shortlist import MOST_TOP, OUTPUTS
 from .buffers import STAGED_IN, STAGED_OUT, StateBuffers
+from .shortlist import Shortlist, holds
 from .slots import PARKED, Feed, Mark, Slot
 from .step_inputs import StepInputs
 
@@ -21,6 +23,7 @@ class DenseStep:
         self._backend, self._buffers, self._occupant = backend, buffers, occupant
         self._inputs, self._most_rows = StepInputs(backend), min(backend.manifest.limits.max_batch, buffers.slots)
         self._staged = [state for state in buffers.convolutions if state.staged]
+        self._most_top = min(MOST_TOP, backend.manifest.vocab_size - 1)
         self._bindings: dict[tuple[int, int, int], Bindings] = {}
 
     def run(self, feeds: list[Feed]) -> None:
@@ -30,7 +33,7 @@ class DenseStep:
         *earlier, last = self._spans(feeds)
         for span in earlier:
             self._call(*span)
-            for feed in span[0]:  # The next call reuses the back end's buffer.
+            for feed in () if self._backend.shortlists else span[0]:  # The next call reuses the back end's buffer.
                 feed.outputs["logits"] = feed.outputs["logits"].copy()
         self._call(*last)
 
@@ -51,28 +54,46 @@ class DenseStep:
     def _spans(self, feeds: list[Feed]) -> list[Span]:
         """Idling spoils a row's uncommitted step, so no span covers a row that an earlier one has fed."""
         backend, slots = self._backend, self._buffers.slots
-        groups: list[list[Feed]] = []
-        alone: list[Span] = []
-        for feed in sorted(feeds, key=lambda feed: feed.slot.index):
-            index = feed.slot.index
-            if len(feed.tokens) > 1 and not backend.ragged:
-                alone.append(([feed], index, 1))
-            elif (
-                groups
-                and index - groups[-1][0].slot.index < self._most_rows
-                and index - groups[-1][-1].slot.index - 1 <= backend.most_idle_rows
-            ):
-                groups[-1].append(feed)
-            else:
-                groups.append([feed])
+        feeds = sorted(feeds, key=lambda feed: feed.slot.index)
+        shared = self._shared_spans(feeds)
+        taken = {feed for span in shared for feed in span[0]}
+        rest = [feed for feed in feeds if feed not in taken]
+        together = [feed for feed in rest if len(feed.tokens) == 1 or backend.ragged]
         spans, floor = [], 0
-        for group in groups:
+        for group in self._neighbours(together, self._most_rows):
             first, stop = group[0].slot.index, group[-1].slot.index + 1
             batch = min(backend.bucket(stop - first, 1), self._most_rows)
             first = max(floor, min(first, slots - batch))
             spans.append((group, first, min(batch, slots - first)))
             floor = stop
-        return spans + alone
+        alone = [([feed], feed.slot.index, 1) for feed in rest if len(feed.tokens) > 1 and not backend.ragged]
+        return spans + shared + alone
+
+    def _shared_spans(self, feeds: list[Feed]) -> list[Span]:
+        """Short prompts that lie near each other, with the decoding rows between them."""
+        if (most := self._backend.shared) is None:
+            return []
+        fitting = [feed for feed in feeds if len(feed.tokens) <= most.length and feed.wanted <= most.selected]
+        spans = []
+        for group in self._neighbours([feed for feed in fitting if len(feed.tokens) > 1], most.rows):
+            if len(group) > 1:
+                first, last = group[0].slot.index, group[-1].slot.index
+                spans.append(([x for x in fitting if first <= x.slot.index <= last], first, last + 1 - first))
+        return spans
+
+    def _neighbours(self, feeds: list[Feed], most_rows: int) -> list[list[Feed]]:
+        groups: list[list[Feed]] = []
+        for feed in feeds:
+            index = feed.slot.index
+            if (
+                groups
+                and index - groups[-1][0].slot.index < most_rows
+                and index - groups[-1][-1].slot.index - 1 <= self._backend.most_idle_rows
+            ):
+                groups[-1].append(feed)
+            else:
+                groups.append([feed])
+        return groups
 
     def _call(self, feeds: list[Feed], first: int, batch: int) -> None:
         planes = [feed.slot.mark.plane for feed in feeds]
@@ -94,7 +115,10 @@ class DenseStep:
         for state in staged:
             memory.copy(state.slots(0, batch, STAGED_IN), state.slots(first, batch, plane))
         arrays = self._inputs.fill(feeds, first, lengths, sources)
-        outputs = self._backend.run("model", arrays, self.bindings(first, batch, plane))
+        if self._backend.shortlists:
+            outputs = self._shortlist(feeds, first, arrays, self.bindings(first, batch, plane))
+        else:
+            outputs = self._backend.run("model", arrays, self.bindings(first, batch, plane))
         for state in staged:
             memory.copy(state.slots(first, batch, 1 - plane), state.slots(0, batch, STAGED_OUT))
 
@@ -103,3 +127,16 @@ class DenseStep:
             feed.end = Mark(lengths[row] + len(feed.tokens), 1 - plane)
             for name, array in outputs.items():
                 feed.outputs[name] = array[row, : feed.wanted if name == "logits" else None]
+
+    def _shortlist(self, feeds: list[Feed], first: int, arrays: Arrays, state: Bindings) -> Arrays:
+        """Gives each feed its shortlists, and its whole logits where those do not do. No output is left over."""
+        whole = [(x.slot.index - first, x.wanted) for x in feeds if x.top is None or x.top > self._most_top]
+        found = self._backend.run_shortlisted(arrays, state, whole)
+        for feed in feeds:
+            row = feed.slot.index - first
+            ids, logits, totals, chosen = (found[name][row, : feed.wanted] for name in OUTPUTS)
+            feed.outputs, feed.shortlists = {}, list(map(Shortlist, ids, logits, totals.tolist()))
+            feed.logprobs = chosen - totals if len(feed.targets) else None
+            if not all(holds(x, feed.top, feed.banned) for x in feed.shortlists):
+                feed.outputs["logits"] = self._backend.whole_logits(row, feed.wanted)
+        return {}

@@ -15,6 +15,7 @@ from .buffers import StateBuffers, slots_within
 from .dense_step import DenseStep
 from .memory import View, dense
 from .packed_step import PackedStep
+from .shortlist import Row, log_sum_exp
 from .slots import PARKED, Feed, Mark, Slot
 
 Outputs = dict[str, np.ndarray]
@@ -106,8 +107,13 @@ class Pool:
         self._require_open()
         if len(feeds[0].tokens) > self.max_chunk:
             self._run_in_chunks(*feeds)
-        else:
-            self._step.run(feeds)
+            return
+        self._step.run(feeds)
+        for feed in feeds:
+            if len(feed.targets) and not self.backend.shortlists:
+                logits = feed.outputs["logits"]
+                chosen = logits[np.arange(feed.wanted), list(feed.targets)]
+                feed.logprobs = (chosen - log_sum_exp(logits)[:, 0]).astype(np.float32)
 
     def commit(self, feed: Feed, rejected: int = 0) -> None:
         """Makes a step the sequence's state, but for the last `rejected` tokens of its draft.
@@ -207,16 +213,25 @@ class Pool:
         if slot.mark.plane != PARKED:
             self.buffers.move(slot, PARKED)
         ahead = Slot(slot.index, slot.source_length, slot.mark)
-        logits = np.empty((feed.wanted, self.backend.manifest.vocab_size), np.float32)
+        logits = np.empty((feed.wanted * (feed.top is None), self.backend.manifest.vocab_size), np.float32)
+        rows, logprobs = list[Row](), np.empty(len(feed.targets), np.float32)
         for start in range(0, len(feed.tokens), self.max_chunk):
             tokens = feed.tokens[start : start + self.max_chunk]
             reached = start + len(tokens) - unwanted
-            chunk = Feed(ahead, tokens, max(1, min(len(tokens), reached)))
-            self._step.run([chunk])
-            self.commit(chunk)
+            chunk = Feed(ahead, tokens, max(1, min(len(tokens), reached)), top=0, banned=feed.banned)
+            part = slice(reached - chunk.wanted, reached)
             if reached > 0:
-                logits[reached - chunk.wanted : reached] = chunk.outputs["logits"]
-        feed.outputs["logits"], feed.end = logits, ahead.mark
+                chunk.top, chunk.targets = feed.top, feed.targets[part]
+            self.run([chunk])
+            self.commit(chunk)
+            if chunk.top is None:
+                logits[part] = chunk.outputs["logits"]
+            elif chunk.top:
+                rows += [row.copy() for row in chunk.rows]
+            if chunk.logprobs is not None:
+                logprobs[part] = chunk.logprobs
+        feed.outputs = {"logits": logits} if feed.top is None else {}
+        feed.shortlists, feed.logprobs, feed.end = rows, logprobs if len(logprobs) else None, ahead.mark
 
     def _beside(self, slot: Slot, snapshot: Snapshot) -> Iterator[tuple[View, View]]:
         """Each of the slot's views, and its place in the snapshot."""

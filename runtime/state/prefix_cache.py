@@ -13,6 +13,7 @@ import numpy as np
 
 from .memory import aligned
 from .pool import Pool, Snapshot
+from .shortlist import Row, holds
 from .slots import Slot
 
 BLOCK = 128
@@ -25,8 +26,8 @@ class _Segment:
     tokens: list[int]
     snapshot: Snapshot
     parent: "_Segment | None" = None
-    logits: np.ndarray | None = None
-    """[1, vocab], after the last token. They let a segment that ends a prompt serve that same prompt."""
+    logits: Row | None = None
+    """After the last token. They let a segment that ends a prompt serve that same prompt."""
     size: int = 0
     children: dict[int, list["_Segment"]] = field(default_factory=dict)
     """By their first token."""
@@ -37,7 +38,7 @@ class _Segment:
 
 
 class Hit(NamedTuple):
-    logits: np.ndarray | None
+    logits: Row | None
     """Set if the whole prompt was restored."""
     fork: int
     """Where the prompt leaves the longest one seen before: worth saving, as others may fork there too."""
@@ -57,14 +58,16 @@ class PrefixCache:
         self._gaps = [(0, self._budget)]
         self._changing = False
 
-    def restore(self, slot: Slot, prompt: list[int]) -> Hit:
-        """Brings a fresh slot as far into `prompt` as the cache allows."""
+    def restore(self, slot: Slot, prompt: list[int], top: int | None = None, banned: np.ndarray | None = None) -> Hit:
+        """Brings a fresh slot as far into `prompt` as the cache allows. `top` and `banned` are as in `Feed`."""
         found, fork = self._deepest(prompt)
+        if found.stop == len(prompt) and found.logits is not None and not holds(found.logits, top, banned):
+            found, fork = self._deepest(prompt[:-1])[0], 0
         for segment in reversed(self._touch(found)):
             self._pool.restore(slot, segment.snapshot)
         return Hit(found.logits if found.stop == len(prompt) else None, fork)
 
-    def save(self, slot: Slot, tokens: list[int], logits: np.ndarray) -> None:
+    def save(self, slot: Slot, tokens: list[int], logits: Row) -> None:
         """Remembers `slot`, which holds the first `slot.length` of `tokens`, if there is room."""
         parent, _ = self._deepest(tokens[: slot.length])
         size = aligned(self._pool.snapshot_bytes(slot, parent.stop) + logits.nbytes + _OVERHEAD_BYTES)
@@ -76,7 +79,7 @@ class PrefixCache:
             self._evict()
         if offset is not None:
             snapshot = self._pool.save(slot, parent.stop, offset)
-            segment = _Segment(tokens[parent.stop : slot.length], snapshot, parent, logits[None].copy(), size)
+            segment = _Segment(tokens[parent.stop : slot.length], snapshot, parent, logits.copy(), size)
             parent.children.setdefault(segment.tokens[0], []).append(segment)
             self.size += size
             self._touch(segment)

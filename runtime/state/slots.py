@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .shortlist import Row
+
 PARKED = 2
 """A slot has three planes for its convolution state. A step reads one and writes 0 or 1, so this one is never
 overwritten."""
@@ -45,6 +47,18 @@ class Feed:
     """For how many of the last tokens it wants logits."""
     draft: int = 0
     """How many of the last tokens may be taken back."""
+    top: int | None = None
+    """How many of each row's likeliest ids the caller reads, not counting the `banned`. None is all of them."""
+    banned: np.ndarray | None = None
+    targets: Sequence[int] = ()
+    """Empty, or for each wanted row the id whose log-probability goes into `logprobs`."""
     outputs: dict[str, np.ndarray] = field(default_factory=dict)
+    """With a `top`, a GPU may leave the "logits" out. `rows` has them either way."""
+    shortlists: Sequence[Row] = ()
+    logprobs: np.ndarray | None = None
     end: Mark | None = None
     """Where the step has brought it. Like `outputs`, it is valid until the next step."""
+
+    @property
+    def rows(self) -> Sequence[Row] | np.ndarray:
+        return self.outputs.get("logits", self.shortlists)

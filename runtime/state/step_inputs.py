@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backends.base import Arrays, Backend
+from .memory import aligned
 from .slots import Feed
 
 
@@ -26,6 +27,7 @@ class StepInputs:
     def __init__(self, backend: Backend) -> None:
         graph = backend.manifest.graphs["model"]
         self._backend, self._names = backend, {spec.name for spec in graph.inputs}
+        self._names |= {"targets"} if backend.shortlists else set()
         self._most = {axis: most for axis, (_, most) in graph.axes.items()}
         self._range = np.arange(max(self._most.values()), dtype=np.int64)
         self._filled = self._allocate(1, 1, 1)
@@ -39,12 +41,14 @@ class StepInputs:
             self._filled = self._allocate(batch, chunk, tail)
         _, packing, buffer, arrays = self._filled
         tokens, select, counts = [0] * (batch * chunk), [0] * (batch * tail), [0] * batch
+        targets = select.copy()
         for feed in feeds:
             row = feed.slot.index - first
             count = counts[row] = len(feed.tokens)
             tokens[row * chunk : row * chunk + count] = feed.tokens
             select[row * tail : row * tail + feed.wanted] = range(count - feed.wanted, count)
-        packing.pack_into(buffer, 0, *tokens, *select, *counts, *lengths, *sources)
+            targets[row * tail : row * tail + len(feed.targets)] = feed.targets
+        packing.pack_into(buffer, 0, *tokens, *select, *targets, *counts, *lengths, *sources)
         if "window" in self._names:
             arrays["window"] = self._window("window", max(lengths) + chunk, chunk)
         if "source_window" in self._names:
@@ -52,7 +56,11 @@ class StepInputs:
         return arrays
 
     def _allocate(self, batch: int, chunk: int, tail: int) -> _Filled:
-        shapes: dict[str, tuple[int, ...]] = {"tokens": (batch, chunk), "select": (batch, tail)}
+        shapes: dict[str, tuple[int, ...]] = {
+            "tokens": (batch, chunk),
+            "select": (batch, tail),
+            "targets": (batch, tail),
+        }
         shapes |= dict.fromkeys(("counts", "positions", "source_counts"), (batch,))
         packing = struct.Struct(f"{sum(map(math.prod, shapes.values()))}q")
         buffer, arrays, offset = bytearray(packing.size), dict[str, np.ndarray](), 0
@@ -63,4 +71,5 @@ class StepInputs:
         return _Filled((batch, chunk, tail), packing, buffer, arrays)
 
     def _window(self, axis: str, size: int, chunk: int) -> np.ndarray:
-        return self._range[: min(self._backend.bucket(size, 128), self._most[axis]) if chunk == 1 else size]
+        size = aligned(self._backend.bucket(size, 128) if chunk == 1 else size, self._backend.window_multiple)
+        return self._range[: min(size, self._most[axis])]
