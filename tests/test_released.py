@@ -1,18 +1,43 @@
-"""A bundle and a checkpoint of each released format still open, whole. Never regenerate these files."""
+"""Bundles and checkpoints of each released format still open, whole. Never regenerate these files."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from mdha.export import assert_parity
 from mdha.runtime import load
+from mdha.runtime.bundle.describe import describe_bundle
 
-RELEASED = sorted((Path(__file__).parent / "released").iterdir())
+RELEASED = Path(__file__).parent / "released"
+BUNDLES = {str(file.parent.relative_to(RELEASED)): file.parent for file in sorted(RELEASED.rglob("manifest.json"))}
 
 
-@pytest.mark.parametrize("folder", RELEASED, ids=lambda folder: folder.name)
-def test_it_verifies_against_its_cases_and_its_checkpoint_on_the_tuned_path(folder):
-    assert_parity(folder / "bundle", backend="cpu")
-    assert_parity(folder / "bundle", folder / "checkpoint", backend="cpu")
-    with load(folder / "bundle", "cpu") as model:
-        assert {"fused attentions", "fused convolutions", "integer products"} <= model.engine.backend.rewrites.keys()
+@pytest.mark.parametrize("kernels", ["cpu", "cpu with stock kernels"])
+@pytest.mark.parametrize("name", BUNDLES)
+def test_it_verifies_against_its_cases_on_the_tuned_kernels(name, kernels, prepare):
+    path, stored = BUNDLES[name], json.loads((BUNDLES[name] / "manifest.json").read_text())
+    report = assert_parity(path, backend=prepare(path, kernels), threads=1)
+    with load(path, "cpu", threads=1) as model:
+        backend = model.engine.backend
+    if stored["state"]:
+        assert {"conv state", "K/V"} <= {found.metric for found in report.measurements}
+        assert {"fused attentions", "fused convolutions"} <= backend.rewrites.keys()
+    if stored["precision"] in ("int8", "int4"):
+        assert backend.quantises_activations
+    described = describe_bundle(path)
+    assert described["format_version"] == stored["format_version"]
+    assert backend.simulated or not described["missed_kernels"]
+
+
+@pytest.mark.parametrize("checkpoint", sorted(RELEASED.glob("*/checkpoint")), ids=lambda path: path.parent.name)
+def test_it_verifies_against_its_checkpoint(checkpoint):
+    report = assert_parity(checkpoint.with_name("bundle"), checkpoint, backend="cpu", threads=1)
+    assert not any("not compared" in note for note in report.notes)
+
+
+def test_a_format_1_graph_builds_and_passes_its_replay(prepare, tmp_path):
+    from tests.support.bundles import copied
+
+    path = copied(BUNDLES["format-1-kinds/rotary-fp16"], tmp_path / "bundle")
+    assert "tensorrt" in assert_parity(path, backend=prepare(path, "tensorrt stand-in"), threads=1).backends

@@ -26,7 +26,6 @@ from .streaming.plan import Plan
 from .streaming.reference import logits_at, probed
 from .streaming.signature import Signature
 from .streaming.step_graph import encoder_graph, step_graph
-from .tracing import evaluating
 
 MAX_CHUNK = 256
 
@@ -143,13 +142,12 @@ class GeneratorAdapter(Adapter):
         return logits_at(forward, row.tokens[:-1], row.scored, size)
 
     def _forward(self, source: list[int] | None, tokens: list[int]) -> Tensor:
-        """[length, vocabulary], from a new copy of the module, as some keep a mask from their last call."""
+        """[length, vocabulary]."""
         original, size = self._model.original, len(self._plan.derived.logits)
         rows = [torch.tensor([ids]) for ids in (tokens, source) if ids]
         try:
             if original is None:
-                with evaluating(module := fresh_copy(self._model.module)):
-                    return self._signature.logits(module, rows).reshape(-1, size).float()
+                return self._signature.run(self._model.module, rows).reshape(-1, size).float()
             result = (fresh_copy(original) if isinstance(original, nn.Module) else original)(*rows[::-1])
         except MdhaError:
             raise

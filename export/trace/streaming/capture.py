@@ -4,8 +4,10 @@ import builtins
 import inspect
 import linecache
 import operator
+import os
+import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -21,6 +23,7 @@ from torch.fx.experimental.sym_node import SymNode
 from mdha.errors import InputError
 from mdha.runtime.bundle.manifest import TensorSpec
 
+from ..caches import open_own_caches, shared_caches_opened
 from ..conditions import at_sizes
 from ..preparing import fresh_copy
 from ..tracing import reported, to_program
@@ -31,6 +34,7 @@ aten = torch.ops.aten
 _WHOLE = {"linear", "matmul", "scaled_dot_product_attention", "layer_norm", "rms_norm", "silu", "softplus", "elu"}
 _WHOLE |= {"unfold", "roll", "flip", "cumprod", "polar", "complex", "leaky_relu", "hardtanh", "reshape"}
 _SOURCE_LENGTH = 7
+_TRACING = os.path.dirname(os.path.dirname(__file__))
 
 
 @dataclass(frozen=True)
@@ -100,42 +104,60 @@ def call(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
 
 
 class _Row(nn.Module):
-    def __init__(self, model: nn.Module, signature: Signature) -> None:
+    def __init__(self, model: nn.Module, signature: Signature, open_caches: bool) -> None:
         super().__init__()
-        self.model, self._signature = model, signature
+        self.model, self._signature, self._open_caches = model, signature, open_caches
 
     def forward(self, rows: list[Tensor]) -> Tensor:
+        if self._open_caches:
+            open_own_caches(self.model)
         return self._signature.logits(self.model, rows)
 
 
 def capture(module: nn.Module, signature: Signature, length: int) -> Program:
-    program = _traced(module, signature, length, nullcontext())
-    if program.pinned and any("len(" in test.line for test in program.tests):
-        program = _traced(module, signature, length, patch("builtins.len", _symbolic_len(builtins.len)))
-    return program
-
-
-def _traced(module: nn.Module, signature: Signature, length: int, patches: Any) -> Program:
+    """Each remedy slows the trace or changes more of torch, so it is used only after a trace without it has failed."""
     sizes = {"length": length, "source_length": _SOURCE_LENGTH + (length == _SOURCE_LENGTH)}
     sizes = dict(list(sizes.items())[: 1 + signature.paired])
     specs = [TensorSpec(name=axis, dtype="int64", shape=[1, axis]) for axis in sizes]
     rows = [torch.ones(1, size, dtype=torch.int64) for size in sizes.values()]
-    for real_values in (False, True):
-        row = _Row(fresh_copy(module), signature)
+    remedies: set[str] = set()
+    while True:
+        row = _Row(fresh_copy(module), signature, "unhashable" in remedies)
         try:
-            # With real values beside the traced ones, code can read a weight or a buffer with `.item()`.
-            with (
-                _watching(row) as tests,
-                patches,
-                patch("torch._functorch.config.fake_tensor_propagate_real_tensors", real_values),
-            ):
+            with _remedied(remedies), shared_caches_opened(row), _watching(row) as tests:
                 exported = to_program(row, rows, specs)
-            break
         except InputError as error:
-            if real_values or "DataDependent" not in str(error):
-                raise
+            if (sign := next((x for x in ("DataDependent", "unhashable") if x in str(error)), None)) in {
+                None,
+                *remedies,
+            }:
+                raise _at_its_line(error) from error
+            remedies.add(str(sign))
+            continue
+        if "len(" in remedies or not any("len(" in test.line and test.expr.is_Symbol for test in tests):
+            break
+        remedies.add("len(")
     with reported():
         return Program(exported.run_decompositions(dict(_decompositions())), tests)
+
+
+@contextmanager
+def _remedied(remedies: set[str]) -> Iterator[None]:
+    """With real values beside the traced ones, code can read a weight with `.item()`. Python's `len` fixes a size."""
+    plain = builtins.len
+
+    def symbolic_len(x: Any) -> Any:
+        return x.shape[0] if isinstance(x, Tensor) and x.dim() else plain(x)
+
+    real = patch("torch._functorch.config.fake_tensor_propagate_real_tensors", "DataDependent" in remedies)
+    with real, patch("builtins.len", symbolic_len if "len(" in remedies else plain):
+        yield
+
+
+def _at_its_line(error: InputError) -> InputError:
+    frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+    own = [x for x in frames if not is_torch(x.filename) and not x.filename.startswith(_TRACING)]
+    return InputError(f"{error} (at {own[-1].filename}:{own[-1].lineno}: {own[-1].line})") if own else error
 
 
 @cache
@@ -144,11 +166,6 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     table = torch.export.default_decompositions().materialize()
     table |= get_decompositions([aten._native_batch_norm_legit_no_training, aten.var_mean, aten.rsub, aten.lerp])
     return {op: rule for op, rule in table.items() if op.overloadpacket.__name__ not in _WHOLE}
-
-
-def _symbolic_len(plain: Callable[[Any], int]) -> Callable[[Any], Any]:
-    """Python's `len` can only give an int, which would fix the length."""
-    return lambda x: x.shape[0] if isinstance(x, Tensor) and x.dim() else plain(x)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mdha.errors import InputError, brief
 
 from ..arguments import Arguments, named_outputs
+from ..caches import shared_caches_opened
 from ..preparing import fresh_copy
 from ..tracing import evaluating
 
@@ -51,6 +52,11 @@ class Signature:
         tensors = {name: make(rows) for name, make in self._makers.items()}
         return named_outputs(self._arguments.call(module, tensors), ())[0][self._output]
 
+    def run(self, module: nn.Module, rows: list[Tensor]) -> Tensor:
+        """The same, eagerly and on a new copy, as some modules keep a mask from their last call."""
+        with evaluating(copy := fresh_copy(module)), shared_caches_opened(copy):
+            return self.logits(copy, rows)
+
     def _shaped(self, row: Tensor, like: Tensor) -> Tensor:
         return (row[0] if like.dim() == 1 else row.T if self._time == 0 else row).to(like.dtype)
 
@@ -87,7 +93,7 @@ class Signature:
 
     def _logits_name(self, module: nn.Module, tensors: dict[str, Tensor]) -> str:
         try:
-            with evaluating(copy := fresh_copy(module)):
+            with evaluating(copy := fresh_copy(module)), shared_caches_opened(copy):
                 outputs = named_outputs(self._arguments.call(copy, tensors), ())[0]
         except InputError:
             raise
@@ -104,11 +110,7 @@ class Signature:
         """Whether the first token reaches the second's logits. Along the batch axis it would not."""
         with suppress(Exception):  # the user's code can raise anything
             rows = [[torch.tensor([[first, 1]])] + [torch.tensor([[1, 1]])] * self.paired for first in (1, 2)]
-            results = []
-            for row in rows:
-                with evaluating(copy := fresh_copy(module)):
-                    results.append(self.logits(copy, row).flatten(0, -2)[-1])
-            return not torch.equal(*results)
+            return not torch.equal(*(self.run(module, row).flatten(0, -2)[-1] for row in rows))
         return False
 
 

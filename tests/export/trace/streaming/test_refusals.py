@@ -1,0 +1,108 @@
+"""What is not causal is refused with its module and line, however small its effect."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from mdha import InputError
+
+from .checks import IDS, generator
+from .decoders import WIDTH, Apply, Attention, Stack, depthwise, heads, merged
+
+TINY = 1e-12
+
+
+def looped(x):
+    return torch.stack([x[:, : t + 1].mean(1) for t in range(x.shape[1])], 1)
+
+
+def unmasked(x):
+    return merged(F.scaled_dot_product_attention(heads(x), heads(x), heads(x)))
+
+
+def soft_mask(x):
+    return (x @ x.mT - 60 * torch.ones(x.shape[1], x.shape[1]).triu(1)).softmax(-1) @ x
+
+
+def mask_before_the_cap(x):
+    scores = (x @ x.mT).masked_fill(torch.ones(x.shape[1], x.shape[1]).triu(1).bool(), -1e9)
+    return (50 * torch.tanh(scores / 50)).softmax(-1) @ x
+
+
+def leak_far_away(far):
+    return (far >= 0) | (far == -33)
+
+
+LEAKS = {
+    "mean": (lambda x: TINY * x.mean(1, keepdim=True), "reduces over time"),
+    "roll": (lambda x: TINY * x.roll(1, 1), "rolls the time axis"),
+    "flip": (lambda x: TINY * x.flip(1), "flips the time axis"),
+    "next token": (lambda x: TINY * F.pad(x[:, 1:], (0, 0, 0, 1)), "looks ahead"),
+    "last token": (lambda x: TINY * x[:, -1:], "takes the last token"),
+    "length": (lambda x: x + TINY * x.shape[1], "length as a number"),
+    "share of the length": (lambda x: x + TINY * torch.arange(x.shape[1])[:, None] / x.shape[1], "length as a number"),
+    "from the end": (lambda x: x + TINY * torch.arange(x.shape[1]).flip(0)[:, None], "flips the time axis"),
+    "one length": (lambda x: x + TINY if x.shape[1] == 37 else x * 0, "length as a number"),
+    "long sequences": (lambda x: x + TINY if x.shape[1] > 20 else x, "length as a number"),
+    "every eleventh length": (lambda x: x + TINY if x.shape[1] % 11 == 0 else x, "length as a number"),
+    "scan": (lambda x: x.cumsum(1), r"scan \(cumsum\)"),
+    "loop": (looped, "Python loop"),
+    "norm over time": (lambda x: F.group_norm(x.mT, 4).mT, "normalises over time"),
+    "scrambled view": (lambda x: x.reshape(len(x), WIDTH, -1).mT, "mixes the time axis"),
+    "no mask": (unmasked, "no causal mask"),
+    "soft mask": (soft_mask, "lets position"),
+    "mask before the cap": (mask_before_the_cap, "changes attention scores"),
+    "linear attention": (lambda x: (x @ x.mT).tril() @ x, "without a softmax"),
+    "branch on the tokens": (lambda x: x if x.sum() > -1e9 else -x, "depends on the tokens"),
+}
+
+
+@pytest.mark.parametrize("name", LEAKS)
+def test_it_is_refused_with_the_module_and_the_line(name, tmp_path):
+    function, cause = LEAKS[name]
+    with pytest.raises(InputError, match=cause) as refusal:
+        generator(Stack(nn.Identity(), Apply(function)), tmp_path / "b")
+    assert not (tmp_path / "b").exists()
+    if name != "last token":
+        assert "module layers.1 " in str(refusal.value)
+    assert "test_refusals.py:" in str(refusal.value)
+
+
+def test_a_centred_convolution_is_blamed_where_it_stands(tmp_path):
+    layer = Apply(lambda x, conv: conv(x.mT).mT, depthwise(3, padding=1))
+    with pytest.raises(InputError, match=r"module layers\.0\.parts\.0 .*looks ahead"):
+        generator(Stack(layer), tmp_path / "b")
+
+
+def test_a_mask_is_evaluated_at_every_pair_of_positions(tmp_path):
+    with pytest.raises(InputError, match=r"lets position 0 attend to position 33"):
+        generator(Stack(Attention(mask=leak_far_away)), tmp_path / "b")
+
+
+def test_state_kept_between_calls_is_refused(tmp_path):
+    class Counts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("carry", torch.zeros(WIDTH))
+
+        def forward(self, x):
+            y, self.carry = x + self.carry, x[0, -1].detach()
+            return y
+
+    with pytest.raises(InputError, match="carry"):
+        generator(Stack(Counts()), tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"example_inputs": {"idx": IDS.float()}}, "must hold token ids"),
+        ({"example_inputs": {"idx": IDS, "image": torch.ones(2, 3, 4)}}, "image is no mask"),
+        ({"example_inputs": None}, "pass example_inputs"),
+        ({"eos_ids": [99]}, "eos_ids"),
+    ],
+)
+def test_bad_options_are_refused(options, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        generator(Stack(), tmp_path / "b", **options)
