@@ -17,9 +17,10 @@ EXAMPLE = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    scope = {"__name__": __name__}
     for language, code in EXAMPLE.findall(PAGES[name].read_text()):
         if language == "python":
-            exec(compile(code, name, "exec"), {"__name__": __name__})
+            exec(compile(code, name, "exec"), scope)
         else:
             result = subprocess.run(["bash", "-e", "-c", code], capture_output=True, text=True)
             assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]
