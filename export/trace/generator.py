@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from .streaming.signature import Signature
 from .streaming.step_graph import encoder_graph, step_graph
 
 MAX_CHUNK = 256
+_SHORT = 4  # Code that shifts by slicing often fails on fewer tokens than its shift.
 
 
 @dataclass
@@ -121,7 +122,9 @@ class GeneratorAdapter(Adapter):
         recorder, state = Recorder(case), {spec.name: spec for spec in self._plan.state}
         for index, row in enumerate(case.rows):
             recorder.logits_at(index, row.scored, self._logits(row).numpy())
-            for name, rows in probed(self._plan, [torch.tensor([ids]) for ids in (row.tokens[:-1], row.source) if ids]):
+            for name, rows in probed(
+                self._plan, [torch.tensor([ids]) for ids in (self._long_enough(row.tokens[:-1]), row.source) if ids]
+            ):
                 spec, values = state.get(name), rows.numpy()
                 if spec is None or spec.update == "append":
                     recorder.tokens(name, index, 0, values)
@@ -135,11 +138,24 @@ class GeneratorAdapter(Adapter):
         results.traces = {name: results.traces[name] for name in self._plan.probes}
         return results
 
+    def _long_enough(self, tokens: list[int]) -> list[int]:
+        """Later tokens change nothing before them, so they may follow where the module cannot take so few."""
+        return tokens + [0] * (self._shortest - len(tokens))
+
+    @cached_property
+    def _shortest(self) -> int:
+        for length in range(0 if self._model.stateless else min(_SHORT, self._plan.terms.limit - 1), 0, -1):
+            try:
+                self._forward([0] * self._signature.paired or None, [0] * length)
+            except InputError:
+                return length + 1
+        return 1
+
     def _logits(self, row: Row) -> Tensor:
         forward, size = partial(self._forward, row.source), len(self._plan.derived.logits)
         if self._plan.derived.last_only:
             return torch.cat([forward(row.tokens[: position + 1]) for position in row.scored])
-        return logits_at(forward, row.tokens[:-1], row.scored, size)
+        return logits_at(forward, self._long_enough(row.tokens[:-1]), row.scored, size)
 
     def _forward(self, source: list[int] | None, tokens: list[int]) -> Tensor:
         """[length, vocabulary]."""

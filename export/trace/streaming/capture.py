@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice, takewhile
 from typing import Any
 from unittest.mock import patch
 
@@ -124,7 +125,7 @@ def capture(module: nn.Module, signature: Signature, length: int) -> Program:
     while True:
         row = _Row(fresh_copy(module), signature, "unhashable" in remedies)
         try:
-            with _remedied(remedies), shared_caches_opened(row), _watching(row) as tests:
+            with _remedied(remedies), shared_caches_opened(row), _watching(row) as tests, _own_lines():
                 exported = to_program(row, rows, specs)
         except InputError as error:
             if (sign := next((x for x in ("DataDependent", "unhashable") if x in str(error)), None)) in {
@@ -154,9 +155,22 @@ def _remedied(remedies: set[str]) -> Iterator[None]:
         yield
 
 
+def _own_lines() -> Any:
+    """By default a node remembers only lines of `forward` methods, and none of the functions that they call."""
+    return patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, frames: _innermost(frames))
+
+
+def _innermost(frames: traceback.StackSummary) -> traceback.StackSummary:
+    """The last frame of the model's own code, if any is."""
+    called = takewhile(
+        lambda x: not x.filename.startswith(_TRACING), (x for x in frames[::-1] if x.filename != __file__)
+    )
+    own = (x for x in called if not is_torch(x.filename) and not x.filename.startswith("<"))
+    return traceback.StackSummary.from_list(list(islice(own, 1)))
+
+
 def _at_its_line(error: InputError) -> InputError:
-    frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
-    own = [x for x in frames if not is_torch(x.filename) and not x.filename.startswith(_TRACING)]
+    own = _innermost(traceback.extract_tb((error.__cause__ or error).__traceback__))
     return InputError(f"{error} (at {own[-1].filename}:{own[-1].lineno}: {own[-1].line})") if own else error
 
 

@@ -17,7 +17,7 @@ from .terms import Cells, Term, Terms, content
 
 _RULES = layout.RULES | time_axis.RULES | compute.RULES
 _BY_SHAPE = {"empty_like", "full_like"}
-_TAKE_SIZES = {*layout.RULES, "index_select"}
+_TAKE_SIZES = {*layout.RULES, "index_select", "native_group_norm"}
 
 
 @dataclass

@@ -40,7 +40,6 @@ def is_torch(file: str) -> bool:
 
 def refused(cause: str, node: Node | None) -> InputError:
     frames = re.findall(r'File "(.*?)", line (\d+)[^\n]*\n?((?!\s*File ").*)', (node and node.stack_trace) or "")
-    frames = [frame for frame in frames if not is_torch(frame[0])] or frames
     line = f"{frames[-1][0]}:{frames[-1][1]}: {frames[-1][2].strip():.120}" if frames else ""
     return refused_at(cause, module_of(node), line)
 

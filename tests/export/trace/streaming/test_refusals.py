@@ -54,7 +54,7 @@ LEAKS = {
     "soft mask": (soft_mask, "lets position"),
     "mask before the cap": (mask_before_the_cap, "changes attention scores"),
     "linear attention": (lambda x: (x @ x.mT).tril() @ x, "without a softmax"),
-    "branch on the tokens": (lambda x: x if x.sum() > -1e9 else -x, "depends on the tokens"),
+    "branch on the tokens": (lambda x: x if x[0, 0, 0] > -1e9 else -x, "depends on the tokens"),
 }
 
 
@@ -64,9 +64,7 @@ def test_it_is_refused_with_the_module_and_the_line(name, tmp_path):
     with pytest.raises(InputError, match=cause) as refusal:
         generator(Stack(nn.Identity(), Apply(function)), tmp_path / "b")
     assert not (tmp_path / "b").exists()
-    if name != "last token":
-        assert "module layers.1 " in str(refusal.value)
-    assert "test_refusals.py:" in str(refusal.value)
+    assert "module layers.1 " in str(refusal.value) and "test_refusals.py:" in str(refusal.value)
 
 
 def test_a_centred_convolution_is_blamed_where_it_stands(tmp_path):

@@ -108,7 +108,7 @@ def test_an_encoder_decoder_computes_its_source_once(tmp_path):
 
 
 class Remembers(nn.Module):
-    """It reads a buffer into Python, and keeps a table from its longest call so far."""
+    """It reads a buffer into Python, keeps a table from its longest call so far, and fails on one token."""
 
     def __init__(self):
         super().__init__()
