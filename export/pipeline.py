@@ -9,7 +9,7 @@ from mdha._folders import check_replaceable, replacing
 from mdha._progress import Progress, silent
 from mdha.errors import InputError
 from mdha.runtime.bundle.files import Bundle, is_bundle, seal
-from mdha.runtime.bundle.manifest import Manifest, Precision
+from mdha.runtime.bundle.manifest import Manifest, Precision, Target
 from mdha.runtime.graph.cpu import missed_kernels
 from mdha.runtime.parity.cases import save_cases
 from mdha.runtime.parity.check import versions
@@ -30,6 +30,7 @@ def export(
     path: str | os.PathLike[str],
     precision: Precision = "fp32",
     *,
+    target: Target = "cpu",
     max_length: int | None = None,
     max_batch: int = 16,
     heads: int | None = None,
@@ -53,9 +54,10 @@ def export(
     name. With `task="generate"` such a module gets a KV cache and convolution state, derived from its own
     forward pass; `tokenizer`, `eos_ids` and `chat_template` go with any model that generates. `weights` is a
     training checkpoint to load into it. `reference` is the module that a `Decoder` was mapped from, whose
-    logits it must give. `label` is your name for this release of the model.
+    logits it must give. `target` is what a reduced `precision` is shaped for. `label` is your name for this release
+    of the model.
     """
-    _check_options(precision, max_length, max_batch, calibration, task)
+    _check_options(precision, target, max_length, max_batch, calibration, task)
     _check_label(label)
     tolerances_for(precision, tolerances or {})
     check_replaceable(Path(path), is_bundle, "an mdha bundle")
@@ -85,6 +87,7 @@ def export(
         label=label or None,
         config=adapter.config,
         precision=precision,
+        target=target,
         limits=adapter.limits,
         graphs={name: graph.spec for name, graph in graphs.items()},
         state=adapter.state(),
@@ -105,7 +108,7 @@ def export(
         manifest.notes = [*adapter.notes, describe_convolutions([graph.model for graph in graphs.values()])]
         if precision != "fp32":
             data = adapter.calibration_from(Path(calibration), manifest) if calibration else adapter.calibration()
-            reduce_precision(Bundle(folder, manifest), data, progress)
+            reduce_precision(Bundle(folder, manifest), data, progress, built_in=not calibration)
         manifest.notes += _missed_kernels(Bundle(folder, manifest))
         cases = adapter.record(adapter.cases(), progress)
         report = run_gate(Bundle(folder, manifest), cases, progress).require("; no bundle was written")
@@ -116,11 +119,13 @@ def export(
     return report
 
 
-def _check_options(precision: str, max_length: Any, max_batch: Any, calibration: Any, task: Any) -> None:
+def _check_options(precision: str, target: str, max_length: Any, max_batch: Any, calibration: Any, task: Any) -> None:
     if task not in (None, "generate"):
         raise InputError(f"there is no task {task!r}; pass 'generate', or none for a stateless module")
     if precision not in get_args(Precision):
         raise InputError(f"there is no precision {precision!r}; choose {', '.join(get_args(Precision))}")
+    if target not in get_args(Target):
+        raise InputError(f"there is no target {target!r}; choose {' or '.join(get_args(Target))}")
     if max_length is not None and (not isinstance(max_length, int) or max_length < 2):
         raise InputError(f"--max-length must be a whole number, 2 or more, not {max_length!r}")
     if not isinstance(max_batch, int) or not 1 <= max_batch <= MAX_BATCH:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -20,52 +20,86 @@ _BROKEN = 1e9  # The loss of a result that is not finite: past any budget, yet s
 
 Key = tuple[str, str]
 """A graph's name, and a tensor's name in it."""
+Edit = Callable[[str, ir.Model], None]
 
 _COVARIANCE_CHANNELS = 4096  # Above this the matrix costs too much memory, and only its diagonal is kept.
+_SAMPLE_ROWS = 256
+_BRIEF_TOKENS = 96
 
 
-@dataclass
 class Moments:
-    """Of one tensor's channels. `scatter` sums products of deviations from the mean, or only their squares."""
+    """Of one tensor's channels: mean, covariance or only variance, range, and an even sample of its rows."""
 
-    rows: int
-    mean: Tensor
-    scatter: Tensor
+    def __init__(self, size: int, covariance: bool) -> None:
+        self.mean, self.sample = torch.zeros(size), torch.zeros(0, size)
+        self.divisors: Tensor | None = None
+        """What `divide` was given."""
+        self._rows, self._stride = 0, 1
+        self._scatter = torch.zeros((size, size) if covariance and size <= _COVARIANCE_CHANNELS else size)
+        self._low, self._high = torch.full([size], torch.inf), torch.full([size], -torch.inf)
 
     def add(self, x: Tensor) -> None:
-        mean, rows = x.mean(0), self.rows + len(x)
-        between = (mean - self.mean) * (self.rows * len(x) / rows) ** 0.5
+        self._low, self._high = self._low.minimum(x.amin(0)), self._high.maximum(x.amax(0))
+        self.sample = torch.cat([self.sample, x[-self._rows % self._stride :: self._stride]])
+        while len(self.sample) > _SAMPLE_ROWS:
+            self.sample, self._stride = self.sample[::2].clone(), 2 * self._stride
+        mean, rows = x.mean(0), self._rows + len(x)
+        between = (mean - self.mean) * (self._rows * len(x) / rows) ** 0.5
         deviations = torch.cat([x - mean, between[None]])
-        if self.scatter.dim() == 2:
-            self.scatter.addmm_(deviations.T, deviations)
+        if self._scatter.dim() == 2:
+            self._scatter.addmm_(deviations.T, deviations)
         else:
-            self.scatter += deviations.square().sum(0)
-        self.rows, self.mean = rows, self.mean + (mean - self.mean) * len(x) / rows
+            self._scatter += deviations.square().sum(0)
+        self._rows, self.mean = rows, self.mean + (mean - self.mean) * len(x) / rows
 
-    def move(self, shift: Tensor, scale: Tensor) -> None:
-        """To those of (x - shift) / scale."""
-        self.mean = (self.mean - shift) / scale
-        self.scatter /= torch.outer(scale, scale) if self.scatter.dim() == 2 else scale**2
+    def subtract(self, shift: Tensor) -> None:
+        self.mean, self.sample, self._low, self._high = (x - shift for x in self._values)
+
+    def divide(self, divisors: Tensor) -> None:
+        self.mean, self.sample, self._low, self._high = (x / divisors for x in self._values)
+        self._scatter /= torch.outer(divisors, divisors) if self._scatter.dim() == 2 else divisors**2
+        self.divisors = divisors
+
+    @property
+    def _values(self) -> tuple[Tensor, ...]:
+        return self.mean, self.sample, self._low, self._high
 
     @property
     def variance(self) -> Tensor:
-        return (self.scatter.diag() if self.scatter.dim() == 2 else self.scatter) / self.rows
+        return (self._scatter.diag() if self._scatter.dim() == 2 else self._scatter) / self._rows
 
     @property
-    def products(self) -> Tensor | None:
-        """The mean of x x^T, if it was kept."""
-        return self.scatter / self.rows + torch.outer(self.mean, self.mean) if self.scatter.dim() == 2 else None
+    def peaks(self) -> Tensor:
+        return self._high.maximum(-self._low)
+
+    @property
+    def hessian(self) -> Tensor | None:
+        """The mean of x x^T, if it was kept, with noise as strong as the model's own median channel.
+
+        Other text wakes other channels, so this much damping loses less on it than GPTQ's usual 1%.
+        """
+        if self._scatter.dim() == 1:
+            return None
+        products = self._scatter / self._rows + torch.outer(self.mean, self.mean)
+        squares = 1.0 if self.divisors is None else self.divisors**2
+        own = products.diag() * squares
+        products.diagonal().add_((own.median() + 1e-4 * own.mean() + 1e-12) / squares)
+        return products
 
 
 class _Watched(CanonicalBackend):
     """Shows every result to `watch`. The weights that `weights` names are fed from there, on each run."""
 
-    def __init__(self, bundle: Bundle, probes: Collection[str], weights: dict[Key, np.ndarray]) -> None:
-        self.weights = weights
+    def __init__(
+        self, bundle: Bundle, probes: Collection[str], weights: dict[Key, np.ndarray], edit: Edit | None = None
+    ) -> None:
+        self.weights, self._edit = weights, edit
         self.watch: Callable[[str, dict[str, np.ndarray]], None] = lambda graph, outputs: None
         super().__init__(bundle, probes=probes)
 
     def _session(self, graph: str, model: ir.Model, options: object) -> object:
+        if self._edit:
+            self._edit(graph, model)
         for name in (name for owner, name in self.weights if owner == graph):
             value = model.graph.initializers.pop(name)
             value.const_value = None
@@ -100,11 +134,10 @@ def activation_statistics(
 
     def watch(graph: str, outputs: dict[str, np.ndarray]) -> None:
         for name, values in outputs.items():
-            if (graph, name) in inputs:
+            if (graph, name) in inputs and values.size:
                 size = values.shape[-1]
                 if (graph, name) not in found:
-                    shape = (size, size) if covariances and size <= _COVARIANCE_CHANNELS else (size,)
-                    found[graph, name] = Moments(0, torch.zeros(size), torch.zeros(shape))
+                    found[graph, name] = Moments(size, covariances)
                 found[graph, name].add(torch.tensor(values).reshape(-1, size))
 
     _watch(bundle, data, inputs, watch)
@@ -139,23 +172,29 @@ def _watch(
 
 
 class Trial:
-    """Measures how far the model's outputs move when some of its weights are replaced."""
+    """Measures how far the model's outputs move when some weights are replaced. `edit` changes the graphs first."""
 
-    def __init__(self, bundle: Bundle, data: list[Case], weights: dict[Key, np.ndarray]) -> None:
-        self._weights, self._data = weights, data
-        self._backend = _Watched(bundle, (), weights)
+    def __init__(
+        self, bundle: Bundle, data: list[Case], weights: dict[Key, np.ndarray], edit: Edit | None = None
+    ) -> None:
+        self._weights, self._backend = weights, _Watched(bundle, (), weights, edit)
         self._distributions = bundle.manifest.generates or bundle.manifest.classifies
-        self._expected = [self._outputs(case) for case in data]
+        self._full, self._brief = (
+            [(case, self._outputs(case)) for case in cases] for cases in (data, [_shortened(data[0])])
+        )
 
     def _outputs(self, case: Case) -> list[Tensor]:
         outputs = [torch.from_numpy(x) for x in self._backend.outputs(case) if x.dtype.kind == "f"]
         return [x.log_softmax(-1) for x in outputs] if self._distributions else outputs
 
-    def loss(self, replaced: dict[Key, np.ndarray], cases: int | None = None) -> float:
-        """Mean KL from fp32. For outputs that are no distribution, their relative squared error."""
+    def loss(self, replaced: dict[Key, np.ndarray], brief: bool = False) -> float:
+        """Mean KL from fp32. For outputs that are no distribution, their relative squared error.
+
+        `brief` uses only the start of the data, which is enough to rank by.
+        """
         self._backend.weights = self._weights | replaced
         losses = []
-        for case, expected in zip(self._data[:cases], self._expected, strict=False):
+        for case, expected in self._brief if brief else self._full:
             for theirs, ours in zip(expected, self._outputs(case), strict=True):
                 if self._distributions:
                     terms = theirs.exp() * (theirs - ours)
@@ -168,3 +207,7 @@ class Trial:
 
     def close(self) -> None:
         self._backend.close()
+
+
+def _shortened(case: Case) -> Case:
+    return replace(case, rows=[replace(row, tokens=row.tokens[: _BRIEF_TOKENS + 1]) for row in case.rows[:1]])

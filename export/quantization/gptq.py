@@ -1,83 +1,123 @@
-"""Rounding one weight matrix to integers or fp8. Zero points are zero and scales positive, as TensorRT needs."""
+"""Rounding one weight matrix to integers or fp8.
+
+Zero points are zero and scales positive, as TensorRT needs. Every scale is exact in fp16, so it can be kept so.
+"""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-BYTES = {"int4": 0.5, "int8": 1.0, "fp8": 1.0, "float": 4.0}
-_BLOCKS = (64, 32)
-_DAMPING = 0.1  # Calibration text is small and narrow, so its covariance is only partly trusted.
+_RANGES = {"int4": (-8, 7), "int8": (-127, 127), "fp8": (-448, 448)}
+_INT4_CLIPPING = (1.03, 0.97, 0.91, 0.85)
+_RUN = 32  # Inputs rounded between two updates of the rest, where a scale covers them all.
+
+
+@dataclass(frozen=True)
+class Format:
+    kind: Literal["int4", "int8", "fp8"]
+    block: int | None = None
+    """The inputs that share a scale. Without one, each output has a single scale."""
+
+    @property
+    def bytes(self) -> float:
+        """Per weight."""
+        return 0.5 if self.kind == "int4" else 1.0
+
+    def scales(self, weights: Tensor, axis: int) -> Tensor:
+        """Those that just cover the weights. Only int4's few levels make clipping worth a search."""
+        low, high = _RANGES[self.kind]
+        widest = torch.maximum(weights.amax(axis) / high, weights.amin(axis) / low)
+        if self.kind == "int4":
+            return _in_fp16(torch.stack([widest * share for share in _INT4_CLIPPING]))
+        # A subnormal scale may round far down, which would clip.
+        return _in_fp16(widest + 2**-25)[None]
+
+    def codes(self, values: Tensor, scales: Tensor) -> Tensor:
+        """The nearest, in fp32."""
+        steps = (values / scales).clamp_(*_RANGES[self.kind])
+        return steps.to(torch.float8_e4m3fn).float() if self.kind == "fp8" else steps.round_()
+
+    def stored(self, codes: Tensor) -> Tensor:
+        return codes.to(torch.float8_e4m3fn if self.kind == "fp8" else torch.int8)
 
 
 @dataclass
 class Rounded:
-    format: str
+    format: Format
     codes: Tensor
     """[outputs, inputs]: int8, or float8."""
     scales: Tensor
     """[outputs, blocks]."""
 
-    @property
-    def block(self) -> int:
-        return self.codes.shape[1] // self.scales.shape[1]
-
     def restored(self) -> Tensor:
-        return (self.codes.float().unflatten(1, (-1, self.block)) * self.scales[..., None]).flatten(1)
+        return (self.codes.float().unflatten(1, (self.scales.shape[1], -1)) * self.scales[..., None]).flatten(1)
 
 
-def block_size(inputs: int) -> int | None:
-    return next((size for size in _BLOCKS if inputs % size == 0), None)
+def round_matrix(weight: Tensor, format: Format, hessian: Tensor | None = None) -> Rounded:
+    """With the `hessian` of its inputs it is the product that stays close, and not each weight."""
+    if hessian is not None and (rounded := _compensated(weight, format, hessian)):
+        return rounded
+    codes, scales = [], []
+    for part in weight.split(256):
+        blocks = part.contiguous().unflatten(1, (-1, format.block or weight.shape[1]))
+        options = format.scales(blocks, 2)[..., None]
+        if len(options) > 1:
+            errors = (format.codes(blocks, options) * options - blocks).square_().sum(3, keepdim=True)
+            options = options.gather(0, errors.argmin(0)[None])
+        codes.append(format.stored(format.codes(blocks, options[0]).flatten(1)))
+        scales.append(options[0, ..., 0])
+    return Rounded(format, torch.cat(codes), torch.cat(scales))
 
 
-def round_matrix(weight: Tensor, format: str, covariance: Tensor | None) -> Rounded:
-    """Integers get a scale per block of inputs where the inputs divide into blocks, else one per output."""
-    if format == "fp8":
-        # The scales are stored in fp16, so the codes are chosen for what they will be there.
-        scales = (weight.abs().amax(1, keepdim=True) / 448).clamp(min=2**-20).half().float()
-        return Rounded(format, (weight / scales).clamp(-448, 448).to(torch.float8_e4m3fn), scales)
-    blocks = weight.unflatten(1, (-1, block_size(weight.shape[1]) or weight.shape[1]))
-    if format == "int8":
-        scales = (blocks.abs().amax(2) / 127).clamp(min=1e-30)
-        return Rounded(format, (blocks / scales[..., None]).round().flatten(1).to(torch.int8), scales)
-    scales = _int4_scales(blocks)
-    if covariance is None:
-        codes = (blocks / scales[..., None]).round().clamp(-8, 7).flatten(1)
-    else:
-        codes = _compensated(weight, scales.repeat_interleave(blocks.shape[2], 1), covariance)
-    return Rounded(format, codes.to(torch.int8), scales)
+def _in_fp16(scales: Tensor) -> Tensor:
+    return scales.clamp(2**-24, 65504).half().float()
 
 
-def _int4_scales(blocks: Tensor) -> Tensor:
-    """Of a few clipping levels, each block takes the one with the least squared error."""
-    chosen = []
-    for part in blocks.split(256):
-        part = part.contiguous()
-        widest = torch.maximum(part.amax(2) / 7, part.amin(2) / -8).clamp(min=1e-30)
-        options = torch.stack([widest * share for share in (1.0, 0.93, 0.86, 0.79)])
-        steps = options[..., None]
-        errors = ((part / steps).round_().clamp_(-8, 7).mul_(steps) - part).square_().sum(3)
-        chosen.append(options.gather(0, errors.argmin(0)[None])[0])
-    return torch.cat(chosen)
+def _compensated(weight: Tensor, format: Format, hessian: Tensor) -> Rounded | None:
+    """GPTQ (Frantar et al. 2022): rounds the strongest inputs first, and lets the others absorb their error.
 
-
-def _compensated(weight: Tensor, steps: Tensor, covariance: Tensor) -> Tensor:
-    """GPTQ (Frantar et al. 2022): rounds the strongest input first, and lets the others absorb its error."""
-    order = covariance.diag().argsort(descending=True)
-    damped = covariance[order][:, order].double()
-    damped.diagonal().add_(_DAMPING * damped.diag().median().clamp(min=0) + 1e-4 * damped.diag().mean() + 1e-12)
-    lower, failed = torch.linalg.cholesky_ex(damped)
+    A block's scale is chosen when its turn comes, by rounding the block with each option. With
+    hessian = U D U^T, the loss is the sum of each input's rounding error squared, times its entry in D.
+    """
+    size, strengths = format.block or _RUN, hessian.diag().view(-1, format.block or 1)
+    blocks = strengths.mean(1).argsort(descending=True)
+    order = (strengths[blocks].argsort(1, descending=True) + blocks[:, None] * strengths.shape[1]).flatten()
+    backwards = order.flip(0)
+    factor, failed = torch.linalg.cholesky_ex(hessian[backwards][:, backwards].double())
     if failed:
-        return (weight / steps).round().clamp(-8, 7)
-    spread = torch.linalg.cholesky(torch.cholesky_inverse(lower), upper=True).float()
-    rest, steps = weight.T[order].contiguous(), steps.T[order].contiguous()
-    codes = torch.empty_like(rest)
-    for start in range(0, len(rest), 32):
-        stop = min(start + 32, len(rest))
-        errors = torch.empty(stop - start, rest.shape[1])
-        for i in range(start, stop):
-            column = rest[i] - spread[start:i, i] @ errors[: i - start]
-            codes[i] = (column / steps[i]).round().clamp(-8, 7)
-            errors[i - start] = (column - codes[i] * steps[i]) / spread[i, i]
-        rest[stop:].addmm_(spread[start:stop, stop:].T, errors, alpha=-1)
-    return codes[order.argsort()].T
+        return None
+    factor = factor.flip(0, 1)
+    feedback, costs = (factor / factor.diag()).T.float(), (factor.diag() / factor.diag().max()).square().tolist()
+    errors = weight.T[order].contiguous()  # A row holds its weights until it is rounded.
+    options, codes, scales = format.scales(errors, 0), torch.empty_like(errors), []
+    for start in range(0, len(errors), size):
+        run = slice(start, start + size)
+        within = feedback[run, run].contiguous()
+        wanted = errors[run] + torch.linalg.solve_triangular(
+            within, feedback[run, :start] @ errors[:start], upper=False
+        )
+        options = format.scales(wanted, 0) if format.block else options
+        tried, losses = _round_run(wanted, within, costs[run], format, options)
+        best = losses.argmin(0)[None]
+        codes[run] = tried.gather(1, best.expand(len(wanted), 1, -1))[:, 0]
+        scales.append(options.gather(0, best)[0])
+        errors[run] -= codes[run] * scales[-1]
+    by_block = torch.stack(scales)[blocks.argsort()] if format.block else options
+    return Rounded(format, format.stored(codes[order.argsort()].T), by_block.T)
+
+
+def _round_run(
+    wanted: Tensor, feedback: Tensor, costs: list[float], format: Format, options: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The codes [inputs, options, outputs] and losses [options, outputs] of every option for the scales."""
+    codes, errors = (torch.empty(len(wanted), *options.shape) for _ in range(2))
+    losses = torch.zeros_like(options)
+    for index, (row, cost) in enumerate(zip(wanted, costs, strict=True)):
+        aim = (feedback[index, :index] @ errors[:index].flatten(1)).view_as(options).add_(row)
+        codes[index] = format.codes(aim, options)
+        restored = codes[index] * options
+        torch.sub(row, restored, out=errors[index])
+        losses.addcmul_(aim.sub_(restored), aim, value=cost)
+    return codes, losses

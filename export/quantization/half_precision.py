@@ -1,16 +1,15 @@
 """fp16 and bf16 in the graph's own types. Products, convolutions and attention narrow; the rest stays fp32.
 
 Norms, softmax and the residual stream are never narrowed, and neither is a node whose measured values
-come near fp16's limit.
+come near fp16's limit. A product of 8-bit inputs and weights is written in fp32, as its sum is, and only its result
+narrows.
 """
-
-import re
 
 import numpy as np
 import onnx_ir as ir
 
 from mdha.runtime.graph.composites import DOMAIN
-from mdha.runtime.graph.editing import Builder, add_weight, append, array_of, inputs_of
+from mdha.runtime.graph.editing import Builder, add_weight, append, array_of, inputs_of, made_by
 
 FP16_LIMIT = 65504 / 4  # Room for inputs that calibration did not see.
 _FLOAT = ir.DataType.FLOAT
@@ -24,7 +23,7 @@ _FOLLOWING = {
 
 def floats_of(model: ir.Model) -> list[ir.Value]:
     """The computed fp32 tensors whose range decides what narrows."""
-    values = (value for node in model.graph for value in node.outputs)
+    values = (value for node in model.graph if node.op_type != "DequantizeLinear" for value in node.outputs)
     return [x for x in values if x.dtype == _FLOAT and not x.is_graph_output() and not _is_weight(x)]
 
 
@@ -33,6 +32,10 @@ def _is_weight(value: ir.Value) -> bool:
     if node is not None and node.op_type in ("Transpose", "DequantizeLinear"):
         return _is_weight(inputs_of(node)[0])
     return value.is_initializer()
+
+
+def _has_rounded_input(node: ir.Node) -> bool:
+    return node.op_type == "MatMul" and made_by(node.inputs[0], "DequantizeLinear") is not None
 
 
 def _sharing_a_type(node: ir.Node) -> list[ir.Value]:
@@ -52,8 +55,8 @@ class HalfPrecision:
         self._casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
         self._narrowed: set[ir.Value] = set()
 
-    def apply(self) -> dict[str, float]:
-        """Returns each stage that stays in fp32 for its range, with its peak."""
+    def apply(self, stages: set[str]) -> dict[str, float]:
+        """Returns each of the `stages` that stays in fp32 for its range, with its peak."""
         wide: dict[str, float] = {}
         pending: dict[str, float] = {}
         for node in list(self._graph):
@@ -63,11 +66,21 @@ class HalfPrecision:
                 peak = max(self._peak(value) for value in [*floats, *node.outputs, *_sharing_a_type(node)])
                 if not peak <= FP16_LIMIT:
                     narrow, pending[node.name or node.op_type] = False, peak
-            stage = next((x.name for x in node.outputs if re.fullmatch(r"layers\.\d+\.\w+", x.name or "")), None)
+            stage = next((x.name for x in node.outputs if x.name in stages), None)
             if stage and pending:
                 wide[stage], pending = max(pending.values()), {}
-            self._convert(node, floats, narrow)
+            if narrow and _has_rounded_input(node):
+                self._narrow_result(node)
+            else:
+                self._convert(node, floats, narrow)
         return wide | pending
+
+    def _narrow_result(self, node: ir.Node) -> None:
+        if not node.outputs[0].is_graph_output():
+            append(node, "Cast", to=self._dtype)
+            (result,) = node.outputs[0].consumers()[0].outputs
+            result.type = ir.TensorType(self._dtype)
+            self._narrowed.add(result)
 
     def _wants(self, node: ir.Node, floats: list[ir.Value]) -> bool:
         if not floats or node.outputs[0].dtype != _FLOAT or _is_weight(node.outputs[0]):

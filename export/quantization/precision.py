@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from mdha._progress import Progress
 from mdha.runtime.bundle.files import Bundle
+from mdha.runtime.graph.accumulation import sum_in_fp32
 from mdha.runtime.graph.composites import lift
 from mdha.runtime.graph.editing import read_graph, tidy
 from mdha.runtime.parity.cases import Case
@@ -16,33 +17,44 @@ from mdha.runtime.parity.tolerances import tolerances_for
 
 from ..trace.canonical import write_graph
 from .calibration import activation_peaks, activation_statistics
+from .formats import Scheme
 from .half_precision import HalfPrecision, floats_of
+from .matrices import find_matrices, split_gemms
 from .quantize import quantize
-from .smoothing import condition_inputs, find_matrices, split_gemms
+from .sampling import sampled_cases
+from .smoothing import condition_inputs
 
-_HALVES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16, "fp8": ir.DataType.FLOAT16}
-_BUDGET_SHARE = 0.4  # Of the KL tolerance. The rest is for unseen data and the back ends' own rounding.
+# Of the KL tolerance. The rest is for unseen data, and for the back ends' own rounding, which is little beside int4's.
+_BUDGET_SHARES = {"int8": 0.4, "fp8": 0.4, "int4": 0.6}
 
 
-def reduce_precision(bundle: Bundle, data: list[Case], progress: Progress) -> None:
-    """Rewrites the graph files, and brings the manifest's state types and notes up to date."""
+def reduce_precision(bundle: Bundle, data: list[Case], progress: Progress, built_in: bool = True) -> None:
+    """Rewrites the graph files, and brings the manifest's state types and notes up to date.
+
+    `built_in` says that `data` is ours and not the user's, so a decoder may add text of its own.
+    """
     manifest = bundle.manifest
-    rounds = manifest.precision in ("int8", "int4", "fp8")
-    held = max(1, len(data) // 5) if rounds else 0
+    scheme = Scheme(manifest.precision, manifest.target)
+    held = max(1, len(data) // 5) if scheme.rounds_weights else 0
+    held_out, seen = data[:held], data[held:] or data
+    if built_in and scheme.compensates and manifest.kind == "decoder":
+        sampled = sampled_cases(bundle, progress)
+        held_out, seen = held_out + sampled[:1], seen[::-2] + sampled[1:]
     progress("Calibrating", 0, 0)
     with _editing(bundle) as models:
         for model in models.values():
             split_gemms(model)
         matrices = find_matrices(models)
         inputs = {matrix.input for matrix in matrices if matrix.input}
-        moments = activation_statistics(bundle, data[held:] or data, inputs, manifest.precision == "int4")
-        condition_inputs(matrices, moments, smooth=manifest.precision in ("int8", "int4"))
-    if rounds:
-        budget = _BUDGET_SHARE * tolerances_for(manifest.precision, manifest.tolerances).kl
+        moments = activation_statistics(bundle, seen, inputs, scheme.compensates)
+        condition_inputs(matrices, moments, scheme, {stage.name for stage in manifest.stages})
+    if scheme.rounds_weights:
+        budget = _BUDGET_SHARES[manifest.precision] * tolerances_for(manifest.precision, manifest.tolerances).kl
         with _editing(bundle) as models:
-            manifest.notes += quantize(bundle, find_matrices(models), moments, data[:held], budget, progress)
-    if manifest.precision in _HALVES:
-        _halve(bundle, data, _HALVES[manifest.precision])
+            manifest.notes += quantize(bundle, find_matrices(models), moments, held_out, budget, progress)
+    del moments
+    if scheme.float_bytes == 2:
+        _halve(bundle, data, ir.DataType.BFLOAT16 if manifest.precision == "bf16" else ir.DataType.FLOAT16)
 
 
 def _halve(bundle: Bundle, data: list[Case], dtype: ir.DataType) -> None:
@@ -50,11 +62,13 @@ def _halve(bundle: Bundle, data: list[Case], dtype: ir.DataType) -> None:
     with _editing(bundle) as models:
         tensors = {(name, value.name or "") for name, model in models.items() for value in floats_of(model)}
         peaks = activation_peaks(bundle, data, tensors) if dtype == ir.DataType.FLOAT16 else {}
-        state = {spec.name for spec in manifest.state}
+        state, stages = ({spec.name for spec in specs} for specs in (manifest.state, manifest.stages))
         for graph, model in models.items():
             own = {name: peak for (owner, name), peak in peaks.items() if owner == graph}
-            wide = HalfPrecision(model, dtype, own, state).apply()
+            wide = HalfPrecision(model, dtype, own, state).apply(stages)
             manifest.notes += [f"{name} reaches {peak:.3g}, so it stays in fp32" for name, peak in wide.items()]
+            if manifest.target == "tensorrt":
+                sum_in_fp32(model)
         types = {value.name: value.dtype for value in models["model"].graph.inputs}
         for spec in manifest.state:
             spec.dtype = (types[spec.name] or dtype).numpy().name

@@ -1,22 +1,32 @@
-"""Weight-only Q/DQ: choosing each matrix's format by measurement, and writing it into the graph."""
+"""Q/DQ: choosing each matrix's format by measurement, and writing it into the graph."""
 
+import copy
 from collections import Counter
 from contextlib import closing
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 import torch
 
 from mdha._progress import Progress
 from mdha.runtime.bundle.files import Bundle
-from mdha.runtime.graph.editing import Builder, add_weight, array_of
+from mdha.runtime.graph.editing import Builder, add_weight, array_of, inputs_of, values_of
 from mdha.runtime.parity.cases import Case
 
+from .activations import InputRounding, input_scale, searched_smoothing
 from .calibration import Key, Moments, Trial
-from .gptq import BYTES, Rounded, block_size, round_matrix
-from .smoothing import Matrix
+from .formats import Scheme
+from .gptq import Format, Rounded, round_matrix
+from .matrices import Matrix
 
-_WIDER = {"int4": "int8", "int8": "float", "fp8": "float"}
+
+@dataclass
+class _Choice:
+    weights: Rounded
+    input: InputRounding | None
+    wider: list[Format]
 
 
 def quantize(
@@ -28,84 +38,129 @@ def quantize(
     progress: Progress,
 ) -> list[str]:
     """Widens the matrices that cost the most quality per byte until the loss is within `budget`."""
-    precision, chosen = bundle.manifest.precision, {}
+    scheme, chosen = Scheme(bundle.manifest.precision, bundle.manifest.target), dict[Matrix, _Choice]()
+
+    def choose(matrix: Matrix, formats: list[Format]) -> None:
+        chosen.pop(matrix, None)
+        if formats:
+            chosen[matrix] = _choice(matrix, formats, moments.get(matrix.input) if matrix.input else None, scheme)
+
+    def extra_bytes(matrix: Matrix) -> float:
+        choice = chosen[matrix]
+        return matrix.size * (
+            (choice.wider[0].bytes if choice.wider else scheme.float_bytes) - choice.weights.format.bytes
+        )
+
     for done, matrix in enumerate(matrices):
         progress("Rounding weights", done, len(matrices))
-        chosen[matrix] = _rounded(matrix, _narrowest(matrix, precision), moments)
-
-    def replaced(*which: Matrix) -> dict[Key, np.ndarray]:
-        return {(m.graph, m.name): m.stored(r.restored()) for m in which if (r := chosen[m])}
-
-    originals = {(matrix.graph, matrix.name): array_of(matrix.value) for matrix in matrices}
+        choose(matrix, scheme.formats(matrix))
     costs: dict[Matrix, float] = {}
     widened: list[Matrix] = []
-    with closing(Trial(bundle, held_out, originals)) as trial:
-        while (loss := trial.loss(replaced(*matrices))) > budget and any(chosen.values()):
-            unmeasured = [matrix for matrix in matrices if chosen[matrix] and matrix not in costs]
+    with closing(_trial(bundle, held_out, chosen)) as trial:
+        while (loss := trial.loss(_replaced(chosen))) > budget and chosen:
+            unmeasured = [matrix for matrix in chosen if matrix not in costs]
             for done, matrix in enumerate(unmeasured):
                 progress("Measuring which weights are sensitive", done, len(unmeasured))
-                costs[matrix] = max(trial.loss(replaced(matrix), cases=1), 1e-12)
+                costs[matrix] = max(trial.loss(_replaced({matrix: chosen[matrix]}), brief=True), 1e-12)
             left, allowed = sum(costs.values()), sum(costs.values()) * budget / loss
-            for matrix in sorted(costs, key=lambda m: -costs[m] / _extra_bytes(chosen[m])):
+            for matrix in sorted(costs, key=lambda m: -costs[m] / extra_bytes(m)):
                 if left <= allowed:
                     break
                 left -= costs.pop(matrix)
-                chosen[matrix] = _rounded(matrix, _WIDER[_format(chosen[matrix])], moments)
+                choose(matrix, chosen[matrix].wider)
                 widened.append(matrix)
 
-    for matrix, rounded in chosen.items():
-        if rounded is not None:
-            _write(matrix, rounded)
-    counts = Counter(_format(rounded) for rounded in chosen.values())
-    formats = ", ".join(f"{count} in {name}" for name, count in counts.items()) or "none found"
-    notes = [f"weight matrices: {formats}; loss on held-out calibration data {loss:.2g}, budget {budget:.2g}"]
-    if widened:
-        names = [matrix.name.removesuffix(".weight") for matrix in matrices if matrix in widened]
-        notes.append(f"kept wider, by measurement: {', '.join(names)}")
+    notes = _notes(matrices, chosen, widened, scheme)
+    notes[0] += f"; loss on held-out calibration data {loss:.2g}, budget {budget:.2g}"
+    for matrix, choice in chosen.items():
+        _write(matrix, choice)
     return notes
 
 
-def _format(rounded: Rounded | None) -> str:
-    return rounded.format if rounded else "float"
+def _choice(matrix: Matrix, formats: list[Format], moments: Moments | None, scheme: Scheme) -> _Choice:
+    format, weight, rounding = formats[0], matrix.weight(), None
+    if scheme.rounds_activations:
+        assert moments is not None
+        divisors = searched_smoothing(weight, moments, format) if moments.divisors is None else None
+        if divisors is not None:
+            moments, weight = copy.deepcopy(moments), weight * divisors
+            moments.divide(divisors)
+        rounding = InputRounding(format, float(input_scale(moments.peaks, format)), divisors)
+    compensated = moments is not None and (format.kind == "int4" or scheme.rounds_activations)
+    return _Choice(
+        round_matrix(weight, format, moments.hessian if moments and compensated else None), rounding, formats[1:]
+    )
 
 
-def _extra_bytes(rounded: Rounded | None) -> float:
-    assert rounded is not None
-    return rounded.codes.numel() * (BYTES[_WIDER[rounded.format]] - BYTES[rounded.format])
+def _trial(bundle: Bundle, data: list[Case], chosen: dict[Matrix, _Choice]) -> Trial:
+    """In its graph, each product that may round its input has a switch for that."""
+    fed = {(matrix.graph, matrix.name): array_of(matrix.value) for matrix in chosen}
+    roundings = {matrix: choice.input for matrix, choice in chosen.items() if choice.input}
+
+    def add_switches(graph: str, model: ir.Model) -> None:
+        values = values_of(model)
+        for matrix in (matrix for matrix in roundings if matrix.graph == graph):
+            op, product = Builder(), values[matrix.products[0].outputs[0].name or ""].producer()
+            assert product is not None
+            x, switch = inputs_of(product)[0], add_weight(model.graph, _switch(matrix)[1], np.array(False))
+            product.replace_input_with(
+                0, op("Where", switch, roundings[matrix].write(op, model.graph, x, matrix.name), x)
+            )
+            op.insert_before(product, f"{product.name}/input")
+
+    return Trial(bundle, data, fed | {_switch(matrix): np.array(False) for matrix in roundings}, add_switches)
 
 
-def _narrowest(matrix: Matrix, precision: str) -> str:
-    """onnxruntime's Gather takes neither int4 nor fp8, and int4 needs whole blocks."""
-    if precision == "fp8":
-        return "float" if matrix.lookups else "fp8"
-    inputs = array_of(matrix.value).shape[matrix.by_row]
-    return "int8" if matrix.lookups or not block_size(inputs) else precision
+def _switch(matrix: Matrix) -> Key:
+    return matrix.graph, f"{matrix.name}.rounds_input"
 
 
-def _rounded(matrix: Matrix, format: str, moments: dict[Key, Moments]) -> Rounded | None:
-    if format == "float":
-        return None
-    known = moments.get(matrix.input) if format == "int4" and matrix.input else None
-    return round_matrix(matrix.weight(), format, known.products if known else None)
+def _replaced(chosen: dict[Matrix, _Choice]) -> dict[Key, np.ndarray]:
+    weights = {
+        (matrix.graph, matrix.name): matrix.stored(choice.weights.restored()) for matrix, choice in chosen.items()
+    }
+    return weights | {_switch(matrix): np.array(True) for matrix, choice in chosen.items() if choice.input}
 
 
-def _write(matrix: Matrix, rounded: Rounded) -> None:
+def _notes(matrices: list[Matrix], chosen: dict[Matrix, _Choice], widened: list[Matrix], scheme: Scheme) -> list[str]:
+    def names(which: list[Matrix]) -> str:
+        return ", ".join(matrix.name.removesuffix(".weight") for matrix in matrices if matrix in which)
+
+    counts = Counter(chosen[matrix].weights.format.kind if matrix in chosen else "float" for matrix in matrices)
+    notes = ["weight matrices: " + (", ".join(f"{count} in {name}" for name, count in counts.items()) or "none found")]
+    if total := sum(matrix.size for matrix in matrices if not matrix.lookups):
+        narrow = [x for x, choice in chosen.items() if choice.weights.format.kind == scheme.precision and not x.lookups]
+        share = sum(matrix.size for matrix in narrow) / total
+        inputs = ", and so are their inputs" * scheme.rounds_activations
+        notes.append(f"{share:.0%} of the weights outside lookup tables are in {scheme.precision}{inputs}")
+    if unfit := [matrix for matrix in matrices if not scheme.formats(matrix)]:
+        notes.append(f"kept in fp16, as TensorRT has no {scheme.precision} form for their use or width: {names(unfit)}")
+    if widened:
+        notes.append(f"kept wider, by measurement: {names(widened)}")
+    return notes
+
+
+def _write(matrix: Matrix, choice: _Choice) -> None:
     """W -> DequantizeLinear(codes, scales), once for each use, as TensorRT fuses it into its one reader."""
-    graph, inputs = matrix.value.graph, rounded.codes.shape[1]
+    graph, rounded = matrix.value.graph, choice.weights
     assert graph is not None
-    block = None if rounded.format == "fp8" else block_size(inputs)
+    block = rounded.format.block
     codes = add_weight(graph, f"{matrix.name}.codes", _stored_codes(matrix, rounded))
-    factors = matrix.stored(rounded.scales) if block else rounded.scales[:, 0].numpy()
+    factors = matrix.stored(rounded.scales) if block else rounded.scales[:, 0].contiguous().numpy()
     scales = add_weight(graph, f"{matrix.name}.scales", factors)
     layout = {"axis": int(matrix.by_row), "block_size": block} if block else {"axis": 1 - matrix.by_row}
     for node, index in matrix.value.uses():
         op = Builder()
         node.replace_input_with(index, op("DequantizeLinear", codes, scales, **layout))
         op.insert_before(node, f"{node.name}/weight")
+    if choice.input:
+        op, (product,) = Builder(), matrix.products
+        product.replace_input_with(0, choice.input.write(op, graph, inputs_of(product)[0], matrix.name))
+        op.insert_before(product, f"{product.name}/input")
 
 
 def _stored_codes(matrix: Matrix, rounded: Rounded) -> np.ndarray:
-    if rounded.format == "fp8":
+    if rounded.format.kind == "fp8":
         return matrix.stored(rounded.codes.view(torch.uint8)).view(ml_dtypes.float8_e4m3fn)
     codes = matrix.stored(rounded.codes)
-    return codes.astype(ml_dtypes.int4) if rounded.format == "int4" else codes
+    return codes.astype(ml_dtypes.int4) if rounded.format.kind == "int4" else codes

@@ -30,6 +30,11 @@ def run_gate(bundle: Bundle, cases: list[Case], progress: Progress = silent) -> 
     if bundle.manifest.precision != "fp32":
         for case, result in zip(cases, results, strict=True):
             case.expected["canonical"] = result
+        if bundle.manifest.target == "tensorrt" and report.passed:
+            from .rounding import measure_rounding
+
+            bundle.manifest.rounding = measure_rounding(bundle, cases, progress)
+            report.tolerances = new_report(bundle.manifest).tolerances
     _check(CpuBackend(bundle), bundle, cases, report, progress)
     return report
 

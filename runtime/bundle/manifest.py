@@ -10,6 +10,7 @@ from .image_settings import ImageSettings
 FORMAT_VERSION = 2
 
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4", "fp8"]
+Target = Literal["cpu", "tensorrt"]
 Kind = Literal["decoder", "encoder_decoder", "encoder", "vision", "module"]
 Role = Literal["conv", "key", "value", "cross_key", "cross_value"]
 Stage = Literal["embedding", "projection", "convolution", "attention", "cross-attention", "feed-forward"]
@@ -113,6 +114,8 @@ class Manifest(Record):
     config: dict[str, Any]
     """The source model's settings, for people to read. The runtime reads the typed fields instead."""
     precision: Precision
+    target: Target = "cpu"
+    """What a reduced precision was shaped for. Every back end runs either."""
     limits: Limits
     graphs: dict[str, GraphSpec]
     state: list[StateSpec] = []
@@ -127,6 +130,8 @@ class Manifest(Record):
     """What the export found and decided."""
     tolerances: dict[str, float] = {}
     """Those that the user overrode."""
+    rounding: float | None = None
+    """For the tensorrt target: how far half precision's rounding moves the recorded results."""
     tools: dict[str, str] = {}
     parity: dict[str, Any] = {}
     files: dict[str, str] = {}

@@ -17,8 +17,8 @@ _EXACT = {
 }
 
 
-def emulate_narrow_floats(model: ir.Model) -> int:
-    """Makes each narrow tensor an fp32 one that holds only values of its declared type."""
+def emulate_narrow_floats(model: ir.Model, rounds: bool = True) -> int:
+    """Makes each narrow tensor an fp32 one that holds only values of its declared type, or any without `rounds`."""
     graph, count = model.graph, 0
     for value in graph.inputs:
         if value.dtype in NARROW:
@@ -31,7 +31,9 @@ def emulate_narrow_floats(model: ir.Model) -> int:
             declared = value.dtype
             if declared not in NARROW:
                 continue
-            if node.op_type in ("Cast", "Constant"):
+            if node.op_type == "Cast" and not rounds:
+                node.attributes.add(ir.AttrInt64("to", _FLOAT))
+            elif node.op_type in ("Cast", "Constant"):
                 _cast_for_consumers(value, [_FLOAT])
                 count += 1
                 continue
@@ -39,7 +41,7 @@ def emulate_narrow_floats(model: ir.Model) -> int:
             if "output_dtype" in attributes_of(node):
                 del node.attributes["output_dtype"]
             # State is a copy of rounded rows, and must stay in the buffer that it is bound to.
-            if node.op_type not in _EXACT and not value.is_graph_output():
+            if rounds and node.op_type not in _EXACT and not value.is_graph_output():
                 _cast_for_consumers(value, [declared, _FLOAT])
                 count += 1
     return count

@@ -32,6 +32,8 @@ class MatMul:
 
 def matmuls_of(model: ir.Model) -> Iterator[MatMul]:
     for node in nodes_of(model, "MatMul"):
+        if made_by(node.inputs[0], "DequantizeLinear"):  # Its input is rounded already, and must not be again.
+            continue
         transpose = made_by(node.inputs[1], "Transpose")
         weights = inputs_of(transpose)[:1] if transpose else inputs_of(node)[1:]
         settings, transposed = {}, transpose is not None

@@ -12,7 +12,7 @@ from .cases import Case, Results
 from .compare import Comparison
 from .report import Report
 from .runner import run_cases
-from .tolerances import Tolerances, tolerances_for
+from .tolerances import Tolerances, tolerances_of
 
 
 def versions(*packages: str) -> dict[str, str]:
@@ -25,7 +25,7 @@ def versions(*packages: str) -> dict[str, str]:
 
 
 def new_report(manifest: Manifest, overrides: dict[str, float] | None = None) -> Report:
-    limits = tolerances_for(manifest.precision, manifest.tolerances | (overrides or {}))
+    limits = tolerances_of(manifest, overrides or {})
     tools = manifest.tools | versions("onnxruntime", "onnxruntime-gpu", "numpy")
     return Report(
         manifest.precision,

@@ -6,6 +6,10 @@ from dataclasses import asdict, dataclass, replace
 
 from mdha.errors import InputError
 
+from ..bundle.manifest import Manifest
+
+_ROUNDING_MARGIN = 3  # Two runs that both round differ by more than one does from none, and a worst case varies.
+
 
 @dataclass(frozen=True)
 class Tolerances:
@@ -44,3 +48,9 @@ def tolerances_for(precision: str, overrides: Mapping[str, float]) -> Tolerances
         if not isinstance(value, int | float) or not 0 <= value < math.inf:
             raise InputError(f"the tolerance {name} must be a finite number, 0 or more, not {value!r}")
     return replace(defaults, **overrides)
+
+
+def tolerances_of(manifest: Manifest, overrides: Mapping[str, float]) -> Tolerances:
+    """A bundle's own. Where it has measured its rounding, a back end gets room to round in other places."""
+    lowering = max(_DEFAULTS[manifest.precision].lowering, _ROUNDING_MARGIN * (manifest.rounding or 0))
+    return tolerances_for(manifest.precision, {"lowering": lowering, **manifest.tolerances, **overrides})

@@ -1,0 +1,56 @@
+"""Rounding a product's input to int8 or fp8, with one calibrated scale for the whole tensor."""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from mdha.runtime.graph.editing import Builder, add_weight
+
+from .calibration import Moments
+from .gptq import Format, round_matrix
+
+_STRENGTHS = (0.0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9)
+_HEADROOM = {"int8": 1.0, "fp8": 2.0}  # Room for larger inputs costs a float no precision.
+_TRIED_OUTPUTS = 128
+
+
+@dataclass
+class InputRounding:
+    format: Format
+    scale: float
+    divisors: Tensor | None
+    """Smooth the channels first, where no norm could."""
+
+    def write(self, op: Builder, graph: ir.Graph, x: ir.Value, name: str) -> ir.Value:
+        if self.divisors is not None:
+            x = op("Mul", x, add_weight(graph, f"{name}.smoothing", (1 / self.divisors).numpy()))
+        zero = np.zeros((), np.int8 if self.format.kind == "int8" else ml_dtypes.float8_e4m3fn)
+        grid = add_weight(graph, f"{name}.input_scale", np.array(self.scale, np.float32)), zero
+        return op("DequantizeLinear", op("QuantizeLinear", x, *grid), *grid)
+
+
+def input_scale(peaks: Tensor, format: Format) -> Tensor:
+    return format.scales(_HEADROOM[format.kind] * peaks, 0)[0]
+
+
+def searched_smoothing(weight: Tensor, moments: Moments, format: Format) -> Tensor:
+    """SmoothQuant's divisors (Xiao et al. 2023), at the strength that gives this product the least error."""
+    x, peaks, columns = moments.sample, moments.peaks, weight.abs().amax(0)
+    # A channel that calibration hardly woke must not be made to fill the range.
+    floored, columns = peaks + 0.2 * peaks.median() + 1e-12, columns + 0.05 * columns.median() + 1e-12
+    weight = weight[:: -(-len(weight) // _TRIED_OUTPUTS)]
+    exact = x @ weight.T
+    sizes = exact.square().sum(1)
+    sizes = sizes.clamp(min=float(sizes.median()) + 1e-30)  # Or a few huge rows would decide.
+
+    def error(divisors: Tensor) -> float:
+        scale = input_scale(peaks / divisors, format)
+        product = format.codes(x / divisors, scale) * scale @ round_matrix(weight * divisors, format).restored().T
+        return float(((product - exact).square().sum(1) / sizes).mean())
+
+    ratios = (floored**strength / columns ** (1 - strength) for strength in _STRENGTHS)
+    return min([torch.ones_like(peaks), *((x / x.median()).clamp(1 / 64, 64) for x in ratios)], key=error)

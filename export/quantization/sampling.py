@@ -1,0 +1,39 @@
+"""Calibration text that a decoder writes itself. It is as varied as what the model has learnt, in any language."""
+
+from contextlib import closing
+
+import numpy as np
+
+from mdha._progress import Progress
+from mdha.runtime.backends.cpu import CpuBackend
+from mdha.runtime.bundle.files import Bundle
+from mdha.runtime.engine.sampler import NonFiniteError, Sampler, SamplingParams
+from mdha.runtime.parity.cases import Case, Row
+from mdha.runtime.state.pool import Pool
+
+_ROWS, _LENGTH, _BATCH, _ROWS_PER_CASE = 48, 96, 24, 6
+
+
+def sampled_cases(bundle: Bundle, progress: Progress) -> list[Case]:
+    """Seeded samples from the fp32 graph, each after a random first token."""
+    limits = bundle.manifest.limits
+    assert limits.max_length
+    length, size = min(_LENGTH, limits.max_length), bundle.manifest.vocab_size
+    rows = np.random.default_rng(0).integers(size, size=(_ROWS, 1)).tolist()
+    samplers = [Sampler(SamplingParams(temperature=1, seed=seed)) for seed in range(_ROWS)]
+    with closing(CpuBackend(bundle)) as backend, closing(Pool(backend, slots=_BATCH)) as pool:
+        for first in range(0, _ROWS, _BATCH):
+            batch = range(first, first + _BATCH)
+            slots = [pool.acquire() for _ in batch]
+            for place in range(length):
+                progress("Sampling calibration text", first * length + place * _BATCH, _ROWS * length)
+                for row, outputs in zip(batch, pool.step(slots, [rows[row][-1:] for row in batch]), strict=True):
+                    try:
+                        rows[row].append(samplers[row](outputs["logits"][0], place))
+                    except NonFiniteError:
+                        return []  # Calibration or the gate will name the tensor.
+            for slot in slots:
+                pool.release(slot)
+    # Each row is fed whole, and nothing of it is recorded.
+    plans = [Row(tokens, [length], [], []) for tokens in rows]
+    return [Case("sampled", plans[at : at + _ROWS_PER_CASE]) for at in range(0, _ROWS, _ROWS_PER_CASE)]
