@@ -1,7 +1,11 @@
 """The server as a Ray Serve application: `import_path: mdha.runtime.ray_serve:application`."""
 
+import logging
 from typing import Any
 
+from mdha.errors import InputError
+
+from .server.logs import log_as_json
 from .server.metrics import by_replica
 from .server.settings import settings_from
 
@@ -12,11 +16,13 @@ _SCRAPE_SECONDS = 5
 
 
 def application(args: dict[str, Any]) -> Any:
-    """`args` has `bundles`, a list of paths that every node can read, and any option of `mdha serve`."""
+    """`args` has `bundles`, each a `[NAME=]BUNDLE` that every node can read, and the options of `mdha serve`."""
     from ray import serve
     from ray.serve.config import BackpressureConfig
 
     settings = settings_from(args)
+    if settings.shutdown_delay:
+        raise InputError("Ray's proxy holds the port and drains each replica, so leave shutdown_delay out")
     # Ray lets more through than a replica's own queues hold, so that those answer first, as `mdha serve` does.
     most = len(settings.bundles) * (settings.max_queue + _RUNNING)
 
@@ -32,6 +38,8 @@ def application(args: dict[str, Any]) -> Any:
         def __init__(self) -> None:
             from .server.registry import Registry
 
+            log_as_json(logger := logging.getLogger("mdha"))
+            logger.propagate = False
             self._registry, context = Registry(settings), serve.get_replica_context()
             self._registry.load()
             self._id = context.replica_id.unique_id

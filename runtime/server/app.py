@@ -2,7 +2,9 @@
 
 import logging
 import os
+import queue
 import signal
+import socket
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import closing
@@ -19,19 +21,22 @@ from mdha.errors import InputError
 from .connections import listen, timed_protocol
 from .guard import Guard
 from .inference import inference_routes
-from .logs import JsonFormatter, log
+from .logs import log, log_as_json
 from .openai import openai_routes
 from .registry import Registry
 from .settings import ApiError, Settings
 
 
 def create_app(registry: Registry, scrape: Callable[[], Awaitable[bytes]] | None = None) -> FastAPI:
-    """`scrape` gives the text of /metrics, where this server's own are only a part."""
+    """`scrape` gives the text of /metrics, where this server's own are only a part.
+
+    That is behind Ray's proxy, which also puts the request's id in the reply.
+    """
     key = os.environ.get("MDHA_API_KEY")
     if key is not None and not key.strip():
         raise InputError("MDHA_API_KEY is set but empty; give it a key, or unset it to serve without one")
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Guard, registry=registry, api_key=key and key.strip())
+    app.add_middleware(Guard, registry=registry, api_key=key and key.strip(), echo_id=scrape is None)
     app.include_router(openai_routes(registry))
     app.include_router(inference_routes(registry))
 
@@ -61,21 +66,28 @@ def create_app(registry: Registry, scrape: Callable[[], Awaitable[bytes]] | None
 
 
 def http_server(registry: Registry) -> uvicorn.Server:
-    grace, protocol = registry.settings.drain_seconds, timed_protocol(registry.settings.request_timeout)
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            registry.stopping = True
+            await super().shutdown(sockets)
+
+    settings = registry.settings
     options: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
-    return uvicorn.Server(
-        uvicorn.Config(create_app(registry), http=protocol, timeout_graceful_shutdown=grace, **options)
-    )
+    options |= {"timeout_lame_duck": settings.shutdown_delay, "timeout_graceful_shutdown": settings.drain_seconds}
+    return Server(uvicorn.Config(create_app(registry), http=timed_protocol(settings.request_timeout), **options))
 
 
 def serve(settings: Settings, host: str, port: int) -> None:
-    """Answers /health while the models load. At SIGTERM or SIGINT it finishes open requests and returns."""
+    """Answers /health while the models load, and loads them again at SIGHUP.
+
+    At SIGTERM or SIGINT it finishes open requests and returns.
+    """
+    reloads = queue.SimpleQueue[bool]()  # Unlike an Event, it takes no lock that a signal could find held.
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, lambda *_: reloads.put(True))
     with closing(Registry(settings)) as registry, listen(host, port) as listener:
         server, failures = http_server(registry), list[BaseException]()
-        handler = logging.StreamHandler()
-        handler.setFormatter(JsonFormatter())
-        logging.root.addHandler(handler)
-        logging.getLogger("mdha").setLevel(logging.INFO)
+        log_as_json(logging.root)
 
         def load() -> None:
             try:
@@ -83,7 +95,11 @@ def serve(settings: Settings, host: str, port: int) -> None:
                 log("ready", models=list(registry.bundles))
             except BaseException as error:
                 failures.append(error)
-                server.should_exit = True
+                server.config.timeout_lame_duck, server.should_exit = 0, True
+                return
+            while reloads.get():
+                if reloads.empty():  # One reload serves all the signals that came before it.
+                    registry.reload()
 
         # uvicorn raises the signal again once it has drained, which would turn a clean stop into a kill.
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -91,8 +107,11 @@ def serve(settings: Settings, host: str, port: int) -> None:
         log("listening", url=f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
         loader = threading.Thread(target=load, name="mdha-load")
         loader.start()
-        server.run([listener])
-        loader.join()
+        try:
+            server.run([listener])
+        finally:
+            reloads.put(False)
+            loader.join()
         if failures:
             raise failures[0]
         log("stopped")

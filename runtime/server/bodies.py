@@ -9,6 +9,7 @@ from pydantic_core import from_json
 
 from mdha.errors import InputError, invalid_fields
 
+from .leases import current_lease
 from .settings import ApiError
 
 _MOST_PARTS, _MOST_VALUES, _MOST_FIELDS = 100_000, 1_000_000, 64
@@ -48,6 +49,8 @@ def parse(kind: type[Parsed], body: bytes) -> Parsed:
         fields = from_json(body.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
+    if isinstance(fields, dict) and "model" in kind.model_fields:  # So that a refusal counts for its model.
+        current_lease().asked = fields.get("model")
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

@@ -7,15 +7,20 @@ import asyncio
 import hashlib
 import hmac
 import json
+import re
+import string
 import time
+import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mdha.errors import MdhaError
 
+from .leases import Lease
 from .logs import log, where
 from .registry import Registry
 from .settings import ApiError
@@ -23,6 +28,8 @@ from .settings import ApiError
 _OPEN = {"/health", "/ready", "/v2/health/live", "/v2/health/ready"}
 _GONE = 499  # nginx's status for a client that left
 _BODY_SECONDS, _LAST_WORD_SECONDS = 30, 1
+_LONGEST_ID = 200
+_TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(-[!-~]{0,100})?")
 
 
 @dataclass
@@ -33,12 +40,15 @@ class Exchange:
     """Runs when the request ends, however it does."""
     facts: dict[str, Any] = field(default_factory=dict)
     """For the log line."""
+    lease: Lease = field(default_factory=Lease)
     status: int | None = None
     finished: bool = False
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, registry: Registry, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, registry: Registry, api_key: str | None, echo_id: bool) -> None:
+        self._registry, self._echo_id = registry, echo_id
+        self._keyless = _OPEN | {"/metrics"} if registry.settings.public_metrics else _OPEN
         self._app, self._metrics, self._settings = app, registry.metrics, registry.settings
         self._key = hashlib.sha256(api_key.encode()).digest() if api_key else None
 
@@ -46,17 +56,19 @@ class Guard:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        exchange, started = Exchange(), time.perf_counter()
+        exchange, started = Exchange(facts=_trace(scope)), time.perf_counter()
         scope["mdha"] = exchange
         path = scope["path"].removeprefix(scope.get("root_path", ""))
 
         async def reply(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message.get("headers", ()), *self._headers(exchange)]}
             exchange.status = message.get("status", exchange.status)
             exchange.finished = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 
         try:
-            with exchange.cleanup:
+            with self._registry.leases.holding(exchange.lease), exchange.cleanup:
                 self._authorise(scope, path)
                 body = await self._read(scope, receive)
                 if body is not None:
@@ -69,15 +81,35 @@ class Guard:
             self._metrics.errors.labels(error.code).inc()
             await _tell(error, path, exchange, reply)
         finally:
-            route = getattr(scope.get("route"), "path_format", "other")
-            status = exchange.status if exchange.finished else _GONE
-            self._metrics.requests.labels(route, status).inc()
-            if route not in _OPEN | {"/metrics"}:
-                milliseconds = round(1000 * (time.perf_counter() - started), 1)
-                log("request", route=route, status=status, ms=milliseconds, **exchange.facts)
+            self._record(exchange, getattr(scope.get("route"), "path_format", "other"), time.perf_counter() - started)
+
+    def _headers(self, exchange: Exchange) -> list[tuple[bytes, bytes]]:
+        worker = exchange.lease.worker
+        values = {
+            b"x-request-id": self._echo_id and exchange.facts["request_id"],
+            b"traceparent": exchange.facts.get("traceparent"),
+            b"x-mdha-fingerprint": worker and worker.fingerprint,
+            b"x-mdha-label": worker and worker.label and _escaped(worker.label.encode()),
+        }
+        return [(name, value.encode()) for name, value in values.items() if value]
+
+    def _record(self, exchange: Exchange, route: str, seconds: float) -> None:
+        metrics, facts, model = self._metrics, exchange.facts, exchange.lease.asked
+        status = exchange.status if exchange.finished else _GONE
+        metrics.requests.labels(route, status).inc()
+        if isinstance(model, str) and model in self._registry.bundles:
+            facts["model"] = model
+            metrics.model_requests.labels(model, route, status).inc()
+            metrics.seconds.labels(model).observe(seconds)
+            if "error" in facts:
+                metrics.model_errors.labels(model, facts["error"]).inc()
+        if (worker := exchange.lease.worker) is not None:
+            facts.update(fingerprint=worker.fingerprint, label=worker.label)
+        if route not in _OPEN | {"/metrics"}:
+            log("request", route=route, status=status, ms=round(1000 * seconds, 1), **facts)
 
     def _authorise(self, scope: Scope, path: str) -> None:
-        if self._key is not None and path not in _OPEN:
+        if self._key is not None and path not in self._keyless:
             scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
             # Digests have one length, so the comparison's time tells nothing of the key's.
             if (
@@ -128,6 +160,20 @@ class Guard:
         finally:
             route.cancel()
             departure.cancel()
+
+
+def _trace(scope: Scope) -> dict[str, Any]:
+    """A request without an id gets one. A `traceparent` that is not valid is ignored, as its standard asks."""
+    headers = dict(scope["headers"])
+    found = {"request_id": _escaped(headers.get(b"x-request-id", b"")[:_LONGEST_ID]) or uuid.uuid4().hex}
+    if _TRACEPARENT.fullmatch(parent := headers.get(b"traceparent", b"")):
+        found["traceparent"] = parent.decode()
+    return found
+
+
+def _escaped(value: bytes) -> str:
+    """Safe in a header: what is not printable ASCII is percent-encoded."""
+    return quote(value.strip(), safe=string.punctuation + " ")
 
 
 async def _tell(error: ApiError, path: str, exchange: Exchange, reply: Send) -> None:

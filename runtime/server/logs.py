@@ -13,6 +13,13 @@ def log(event: str, **fields: Any) -> None:
     _log.info(event, extra={"fields": fields})
 
 
+def log_as_json(logger: logging.Logger) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logger.addHandler(handler)
+    logging.getLogger("mdha").setLevel(logging.INFO)
+
+
 def where(error: BaseException) -> list[str]:
     """An unexpected error's type and frames, without its message, which may quote a request."""
     frames = traceback.extract_tb(error.__traceback__)[-5:]

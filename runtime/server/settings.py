@@ -21,6 +21,8 @@ class Settings(BaseModel):
     max_body_mib: PositiveFloat = 8
     max_queue: NonNegativeInt = 128
     request_timeout: PositiveFloat = 300
+    shutdown_delay: float = Field(0, ge=0)
+    public_metrics: bool = False
     speculate: bool = False
     kv_dtype: Literal["fp16", "fp32"] | None = None
     state_mib: PositiveFloat | None = None

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,10 @@ _HUNG_SECONDS = 300
 class Worker(ABC):
     def __init__(self, name: str, engine: Engine, metrics: Metrics, settings: Settings, places: int) -> None:
         self.name, self.engine, self._metrics, self._settings = name, engine, metrics, settings
-        self.fingerprint = engine.bundle.fingerprint
+        self.fingerprint, self.label = engine.bundle.fingerprint, engine.manifest.label
+        release = {"model": name, "fingerprint": self.fingerprint, "label": self.label}
+        backend = {"backend": engine.backend.name, "simulated": engine.backend.simulated}
+        self.facts: dict[str, Any] = release | backend | {"precision": engine.manifest.precision}
         self.capacity = places + settings.max_queue
         self._wake, self._stopping = threading.Event(), False
         self._thread = threading.Thread(target=self._loop, name=f"mdha-{name}", daemon=True)
@@ -80,6 +84,10 @@ class Worker(ABC):
             raise ApiError(429, f"the queue for {self.name} is full; try again shortly", "queue_full")
 
     @abstractmethod
+    def gauges(self) -> dict[str, int]:
+        """By the metrics' names."""
+
+    @abstractmethod
     def _work(self) -> bool:
         """Does one step, and says whether there was any to do. It never raises."""
 
@@ -90,10 +98,6 @@ class DecodeWorker(Worker):
     def __init__(self, name: str, engine: Engine, metrics: Metrics, settings: Settings) -> None:
         super().__init__(name, engine, metrics, settings, engine.max_slots)
         self.spelling = Spelling(engine.tokenizer)
-        metrics.queued.labels(name).set_function(lambda: engine.stats().waiting)
-        metrics.running.labels(name).set_function(lambda: engine.stats().running)
-        metrics.slots.labels(name).set_function(lambda: engine.stats().slots_in_use)
-        metrics.cache_bytes.labels(name).set_function(lambda: engine.stats().cache_bytes)
         chat = engine.bundle.file("chat.json")
         self.chat = json.loads(chat.read_bytes()) if chat else None
         self._open: set[Request] = set()
@@ -102,6 +106,11 @@ class DecodeWorker(Worker):
         self._event_loop: asyncio.AbstractEventLoop | None = None
         self._first_token, self._per_token = metrics.first_token.labels(name), metrics.per_token.labels(name)
         self._generated, self._hits = metrics.generated_tokens.labels(name), metrics.cache_hits.labels(name)
+
+    def gauges(self) -> dict[str, int]:
+        stats = self.engine.stats()
+        requests = {"queue_depth": stats.waiting, "running_requests": stats.running}
+        return requests | {"slots_in_use": stats.slots_in_use, "prefix_cache_bytes": stats.cache_bytes}
 
     def submit(self, requests: list[Request], cleanup: ExitStack) -> AsyncIterator[tuple[int, Update]]:
         """Updates by request index. They queue without bound, so a slow reader holds nothing up."""
@@ -190,8 +199,9 @@ class BatchWorker(Worker):
         self._pads = manifest.kind == "encoder"
         self._waiting: deque[_Job] = deque()
         self._active = 0
-        metrics.queued.labels(name).set_function(lambda: len(self._waiting))
-        metrics.running.labels(name).set_function(lambda: self._active)
+
+    def gauges(self) -> dict[str, int]:
+        return {"queue_depth": len(self._waiting), "running_requests": self._active}
 
     async def run(self, batches: list[Arrays]) -> list[Arrays]:
         """Each of `batches` has been checked against the manifest."""
