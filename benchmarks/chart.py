@@ -5,9 +5,10 @@ from html import escape
 _PANELS = {
     "decode 128": "Decode at 128",
     "decode 1024": "Decode at 1,024",
+    "decode 3900": "Decode at 3,900",
     "prefill 1024": "Prefill of 1,024",
 }
-_LABELS, _PANEL, _ROW, _TOP = 125, 235, 22, 34
+_LABELS, _PANEL, _ROW, _TOP = 85, 200, 22, 34
 
 
 def draw_chart(table: dict[str, dict[str, float]]) -> str:

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ Figures = dict[str, float]
 Feed = Callable[[list[int]], Any]
 
 
-def bundle(source: str, precision: str = "fp32", name: str | None = None) -> Path:
+def bundle(source: str, precision: str = "fp32", name: str | None = None, flags: Sequence[str] = ()) -> Path:
     """Exported once with the default settings. Delete build/bench to export again."""
     path = FOLDER / f"{name or source.replace(':', '/').rpartition('/')[2]}-{precision}"
     if not path.exists():
@@ -39,9 +40,28 @@ def bundle(source: str, precision: str = "fp32", name: str | None = None) -> Pat
             str(path),
             "--precision",
             precision,
+            *flags,
         ]
         subprocess.run(command, check=True, stdout=sys.stderr)
     return path
+
+
+def weight_bytes(path: Path) -> int:
+    return (path / "model.onnx.data").stat().st_size
+
+
+def seconds(call: Callable[[], object], times: int = 1) -> float:
+    return timeit.timeit(call, number=times) / times
+
+
+def bandwidth() -> Callable[[], Figures]:
+    """The faster of two ways to read 512 MiB with all threads. numpy asks for huge pages, which are faster."""
+    import torch
+
+    torch.set_num_threads(THREADS)
+    data, vector = torch.from_numpy(np.ones((2**15, 2**12), np.float32)), torch.ones(2**12)
+
+    return lambda: {"GB/s": data.nbytes / min(seconds(data.sum, 16), seconds(lambda: data @ vector, 16)) / 1e9}
 
 
 def decoding(
@@ -60,7 +80,8 @@ def decoding(
             for token in ids[context : context + steps]:
                 feed([token])
             figures[f"decode {context}"] = steps / (time.perf_counter() - prefilled)
-        return figures | {f"prefill {context}": context / (prefilled - began)}
+            figures[f"prefill {context}"] = context / (prefilled - began)
+        return figures
 
     return measure
 

@@ -5,18 +5,15 @@ import importlib.util
 import os
 import statistics
 import time
-import timeit
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 
 from benchmarks import peers
-from benchmarks.chart import draw_chart
 from benchmarks.common import (
     BASE,
     CONTEXTS,
@@ -24,10 +21,12 @@ from benchmarks.common import (
     THREADS,
     Figures,
     Rounds,
+    bandwidth,
     bundle,
     decoding,
     ours,
     save,
+    seconds,
     show,
     show_goals,
 )
@@ -42,23 +41,14 @@ from mdha.runtime.backends.onnx import session_options
 Contenders = dict[str, Callable[[], Figures]]
 # Bytes per weight with its scales, and per K/V value.
 _BYTES = {
-    "int8": (1 + 4 / 64, 4),
-    "int4": (0.5 + 4 / 64, 4),
+    "int8, stock": (1 + 4 / 64, 4),
+    "int4, stock": (0.5 + 4 / 32, 4),
+    "int8": (1 + 2 / 64, 2),
+    "int4": (0.5 + 2 / 32, 2),
     "F32": (4, 2),
     "Q8_0": (34 / 32, 2),
     "Q4_0": (18 / 32, 2),
 }
-
-
-def seconds(call: Callable[[], object], times: int = 1) -> float:
-    return timeit.timeit(call, number=times) / times
-
-
-def bandwidth() -> Callable[[], Figures]:
-    """The faster of two ways to read 512 MiB with all threads. numpy asks for huge pages, which are faster."""
-    data, vector = torch.from_numpy(np.ones((2**15, 2**12), np.float32)), torch.ones(2**12)
-
-    return lambda: {"GB/s": data.nbytes / min(seconds(data.sum, 16), seconds(lambda: data @ vector, 16)) / 1e9}
 
 
 def step_bytes(model: Decoder, name: str, context: int) -> float:
@@ -194,7 +184,6 @@ def main() -> None:
         ]
     show_goals(goals)
     save("speed", {"table": table, "goals": goals})
-    (FOLDER / "speed.svg").write_text(draw_chart({k: row for k, row in table.items() if "," not in k}))
 
 
 if __name__ == "__main__":
