@@ -1,5 +1,6 @@
 """`mdha build`: a bundle to a TensorRT engine."""
 
+import re
 from typing import Annotated, Literal
 
 import typer
@@ -13,7 +14,7 @@ def build(
     bundle: BundlePath,
     arch: Annotated[
         list[str] | None,
-        typer.Option(help="TensorRT-RTX only: a target such as sm89. Repeat it for several."),
+        typer.Option(help="For TensorRT-RTX: sm89, or a card such as L4. Repeat it for several."),
     ] = None,
     plugin: Annotated[bool, typer.Option("--plugin", help="Use the fused convolution plugin.")] = False,
     workspace_mib: Annotated[int | None, typer.Option(min=1, max=2**24, help="The workspace limit.")] = None,
@@ -31,7 +32,7 @@ def build(
     with progress_bar() as progress:
         built = pipeline.build(
             bundle,
-            archs=[part for text in arch or () for part in text.split(",")],
+            archs=[part for text in arch or () for part in re.split("[,;]", text) if part.strip() or not text],
             plugin=plugin,
             workspace_bytes=workspace_mib and workspace_mib * 2**20,
             version_compatible=version_compatible,

@@ -85,7 +85,7 @@ def _sweep(target: Path) -> None:
 
 
 def _flush(folder: Path) -> None:
-    for file in folder.iterdir():
+    for file in filter(Path.is_file, folder.rglob("*")):
         with file.open("rb+") as stream:
             os.fsync(stream.fileno())
 

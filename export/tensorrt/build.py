@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -34,6 +33,9 @@ from mdha.runtime.bundle.engine_records import (
 )
 from mdha.runtime.bundle.files import ENGINE_FILE, Bundle, digest, open_bundle
 
+from .cards import architecture, beyond_rtx
+from .contract import check_contract
+
 _WORKER = [sys.executable, "-P", "-m", "mdha.export.tensorrt.builder_process"]
 
 
@@ -57,12 +59,12 @@ def build(
 ) -> Built:
     """Adds an engine to the bundle, unless an up-to-date one is there.
 
-    TensorRT builds for the GPU `device`. TensorRT-RTX needs no GPU, and builds for `archs` such as "sm89".
+    TensorRT builds for the GPU `device`. TensorRT-RTX needs no GPU, and builds for `archs` such as "sm89" or "L4".
     """
     opened = open_bundle(bundle)
     try:
         options = BuildOptions(
-            archs=sorted({_arch(arch) for arch in archs}),
+            archs=sorted({architecture(arch) for arch in archs}),
             plugin=plugin,
             workspace_bytes=workspace_bytes,
             version_compatible=version_compatible,
@@ -72,6 +74,7 @@ def build(
         raise InputError(invalid_fields(error)) from None
     record, folder = _planned(opened, options, device), opened.path / "engines"
     if (current := _up_to_date(opened, record)) is None:
+        record.notes += (departures := check_contract(opened, options.plugin))
         try:
             folder.mkdir(exist_ok=True)
             with (
@@ -82,15 +85,10 @@ def build(
                 _publish(opened, built, Path(work))
         except OSError as error:
             raise InputError(f"cannot write to {folder}: {error.strerror}; build in a writable copy") from None
+        except BackendError as error:
+            raise BackendError("; ".join([str(error), *departures])) from None
     final = current or built
     return Built([folder / file for file in final.plans.values()], current is not None, final.notes)
-
-
-def _arch(text: str) -> str:
-    match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", text.strip().lower())
-    if match is None:
-        raise InputError(f"--arch takes a GPU architecture such as sm89, not {text!r}")
-    return f"sm{match[1]}{match[2]}"
 
 
 def _flavour(options: BuildOptions) -> Flavour:
@@ -112,7 +110,7 @@ def _planned(bundle: Bundle, options: BuildOptions, device: int) -> EngineRecord
     if flavour == "rtx":
         known = [name.lower() for name in trt.ComputeCapability.__members__ if name.startswith("SM")]
         if unknown := [arch for arch in options.archs if arch not in known]:
-            raise InputError(f"TensorRT-RTX cannot build for {unknown[0]}; it builds for {', '.join(known)}")
+            raise beyond_rtx(unknown[0], known)
         if options.version_compatible or options.hardware_compatibility != "none":
             raise InputError("the compatibility options are TensorRT's; with TensorRT-RTX, name the GPUs with --arch")
         targets = options.archs
@@ -120,7 +118,8 @@ def _planned(bundle: Bundle, options: BuildOptions, device: int) -> EngineRecord
         gpu = describe_gpu(device)
         targets = [gpu["arch"]]
         if options.archs not in ([], targets):
-            raise InputError(f"TensorRT builds only for its own GPU ({targets[0]}); --arch needs the 'rtx' extra")
+            raise InputError(f"TensorRT builds only for its own GPU ({targets[0]}); build on a machine with the other, "
+                "or install mdha's 'rtx' extra for the cards that it covers")
     fields: dict[str, Any] = {
         "name": "-".join([flavour, *(targets or ["default"]), *["plugin"] * options.plugin]),
         "graph_hash": bundle.graph_hash,
