@@ -1,5 +1,6 @@
 """The export, from a model to a verified bundle."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from mdha._folders import check_replaceable, replacing
 from mdha._progress import Progress, silent
 from mdha.errors import InputError
+from mdha.runtime.bundle.copies import copy_engines
 from mdha.runtime.bundle.files import Bundle, is_bundle, seal
 from mdha.runtime.bundle.manifest import Manifest, Precision, Target
 from mdha.runtime.graph.cpu import missed_kernels
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from torch import nn
 
 MAX_BATCH = 1024
+
+_log = logging.getLogger("mdha")
 _LONGEST_LABEL = 128
 
 
@@ -115,7 +119,10 @@ def export(
         save_cases(folder, cases)
         adapter.write_files(folder)
         manifest.parity = _summary(report)
-        report.fingerprint = seal(folder, manifest).fingerprint
+        bundle = seal(folder, manifest)
+        report.fingerprint, dropped = bundle.fingerprint, copy_engines(Path(path), bundle)
+    for problem in dropped:
+        _log.warning("%s, so the new bundle is without it; run `mdha build` again", problem)
     return report
 
 

@@ -118,8 +118,10 @@ def _planned(bundle: Bundle, options: BuildOptions, device: int) -> EngineRecord
         gpu = describe_gpu(device)
         targets = [gpu["arch"]]
         if options.archs not in ([], targets):
-            raise InputError(f"TensorRT builds only for its own GPU ({targets[0]}); build on a machine with the other, "
-                "or install mdha's 'rtx' extra for the cards that it covers")
+            raise InputError(
+                f"TensorRT builds only for its own GPU ({targets[0]}); build on a machine with the other, "
+                "or install mdha's 'rtx' extra for the cards that it covers"
+            )
     fields: dict[str, Any] = {
         "name": "-".join([flavour, *(targets or ["default"]), *["plugin"] * options.plugin]),
         "graph_hash": bundle.graph_hash,

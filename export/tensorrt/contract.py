@@ -40,7 +40,7 @@ def departures(model: ir.Model, manifest: Manifest, file: str) -> list[str]:
     precision: list[Rule] = [_quantisation, _accumulation] + [_unfused_attention] * (manifest.precision != "fp32")
     remedies: list[tuple[list[Rule], str | None]] = [
         ([_operator, _restrictions, _attention], "the self-check judges the engine; else use the cuda back end"),
-        (precision, retarget if getattr(manifest, "target", "cpu") != "tensorrt" else None),
+        (precision, retarget if manifest.target == "cpu" else None),
     ]
     notes = []
     for rules, remedy in remedies:
@@ -113,7 +113,7 @@ def _attention(node: ir.Node) -> Iterator[str]:
     if mask is not None and mask.shape is not None:
         if len(mask.shape) != 4:
             yield f"TensorRT does not document Attention with a {len(mask.shape)}D mask"
-        elif any(size == 1 and full not in (None, 1) for size, full in zip(mask.shape[2:], (rows, columns), strict=True)):
+        elif any(mask.shape[axis] == 1 and full not in (None, 1) for axis, full in ((2, rows), (3, columns))):
             yield "TensorRT documents broadcasting of Attention's mask over batch and heads only"
 
 
