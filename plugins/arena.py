@@ -109,7 +109,7 @@ def _pack(matrix: np.ndarray, panels: np.ndarray) -> None:
 def _in_fours(codes: np.ndarray, matrix: Matrix) -> np.ndarray:
     """One 32-bit word for each column and each 4 inputs, or with 4 bits 8 inputs."""
     middle, columns = 1 << (matrix.bits - 1), matrix.columns
-    unsigned = (codes.view(np.uint8) ^ middle) & (2 * middle - 1)
+    unsigned: np.ndarray = (codes.view(np.uint8) ^ middle) & (2 * middle - 1)
     if matrix.groups * matrix.padded_group > matrix.inputs:
         padded, inputs = np.full((matrix.groups, matrix.padded_group, columns), middle, np.uint8), np.arange(len(codes))
         padded[inputs // matrix.group, inputs % matrix.group] = unsigned

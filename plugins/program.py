@@ -24,10 +24,10 @@ MAX_RANK, _LINE = 4, 64
 class Kind(IntEnum):
     """`cpu/kernels` says what each one's operands are. Those from COPY on work a row at a time."""
 
-    MATMUL, CONVOLUTION, ATTENTION, COPY, SELECT, LOOKUP, QUANTIZE, NORM, SUM = range(9)
-    ROTARY, WRITE_KEYS, WRITE_VALUES, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM = range(9, 18)
-    SQRT, EXP, SIGMOID, TANH, ERF, SILU, GELU, GELU_TANH, SQUARED_RELU = range(18, 27)
-    ELU, SOFTPLUS, LOG, SIN, COS = range(27, 32)
+    MATMUL, CONVOLUTION, ATTENTION, COPY, CONCAT, GATHER, SELECT, LOOKUP, QUANTIZE, NORM, SUM = range(11)
+    ROTARY, WRITE_KEYS, WRITE_VALUES, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM = range(11, 20)
+    SQRT, EXP, SIGMOID, TANH, ERF, SILU, GELU, GELU_TANH, SQUARED_RELU = range(20, 29)
+    ELU, SOFTPLUS, LOG, SIN, COS = range(29, 34)
 
 
 class Role(IntEnum):
@@ -112,6 +112,7 @@ class Program:
         self.arena, self.inputs = arena, list[Any]()
         self._weights = Buffer(Role.WEIGHTS)
         self._declared: dict[Hashable, Buffer] = {}
+        self._counters: dict[Rows, Buffer] = {}
         self._steps: list[Step] = []
         self._outputs: list[Buffer] = []
         self._last_attention = -1
@@ -159,7 +160,7 @@ class Program:
         return result
 
     def copy(self, x: View) -> View:
-        return self.add(Kind.COPY, x.rows, x.shape, [x.width, 1], x=x)
+        return self.add(Kind.COPY, x.rows, x.shape, x=x)
 
     def output(self, view: View) -> None:
         buffer = view.buffer if view.buffer.role == Role.SHARED and view.whole else self.copy(view).buffer
@@ -177,7 +178,7 @@ class Program:
         shared = dict.fromkeys(buffer for buffer, _ in places.values() if buffer is not local)
         buffers = [self._weights, *self._declared.values(), *self._outputs, *shared, local]
         numbered = {buffer: index for index, buffer in enumerate(buffers)}
-        counters = {Rows(key[1], key[4]): numbered[x] for key, x in self._declared.items() if x.role == Role.ROWS}  # type: ignore[index]
+        counters = {rows: numbered[buffer] for rows, buffer in self._counters.items()}
 
         sizes = len(steps), len(buffers), len(stages), local_bytes, list(SETS).index(instruction_set), threads
         parts = [struct.pack("6q16x", *sizes)]
@@ -197,7 +198,7 @@ class Program:
         return self.arena.add(np.frombuffer(b"".join(parts), np.uint8))
 
     def _counter(self, rows: Rows) -> None:
-        self.input(Role.ROWS, rows.like, None, number=rows.dropped)
+        self._counters[rows] = self.input(Role.ROWS, rows.like, None, number=rows.dropped).buffer
 
 
 _ACROSS_ROWS = Kind.SELECT, "a"

@@ -96,7 +96,8 @@ def fuse_attentions(model: ir.Model) -> int:
             last = op("Add", positions, op("Sub", op("Shape", tokens, start=1), [1]))
             lengths = [op("Cast", x, to=ir.DataType.INT32) for x in (last, op("Squeeze", op("Shape", window)))]
         turning = attributes_of(site.rotary) if site.rotary else {}
-        qkv, tables = [site.packed, None, None] if site.packed else [site.q, site.k, site.v], [None, None]
+        qkv = [site.packed, None, None] if site.packed else [site.q, site.k, site.v]
+        tables: list[ir.Value | None] = [None, None]
         if site.rotary and turning["rotated"] % 16 == settings["head_size"] % 16 == 0:
             # One more row, for a full sequence that idles in a batch.
             tables = [op("Pad", table, [0, 0, 1, 0]) for table in site.rotary.inputs[1:3]]

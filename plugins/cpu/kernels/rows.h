@@ -103,8 +103,15 @@ INLINE void run_on_row(const Run* run, const Step* step, int64_t row, int64_t th
   float* y = row_of(run, step->y, row, thread);
   const int64_t size = step->numbers[0];
   switch (step->kind) {
-    case COPY:  // number 1 runs of number 0 values, which lie number 2 apart in x
-      for (int64_t i = 0; i < step->numbers[1]; ++i) memcpy(y + i * size, x + i * step->numbers[2], size * sizeof *y);
+    case COPY: memcpy(y, x, step->y.width * sizeof *y); break;
+    case CONCAT:  // runs of number 0 values from x, in turns with runs of number 1 from a
+      for (const float* end = x + step->x.width; x < end; x += size, a += step->numbers[1], y += size + step->numbers[1])
+        memcpy(y, x, size * sizeof *y), memcpy(y + size, a, step->numbers[1] * sizeof *y);
+      break;
+    case GATHER:  // the runs of number 0 values of x that start where the integers a say
+      for (int64_t i = 0; i < step->a.width; ++i)
+        if (size == 1) y[i] = x[((const int32_t*)a)[i]];
+        else memcpy(y + i * size, x + ((const int32_t*)a)[i], size * sizeof *y);
       break;
     case SELECT:  // the row of a that x names
       memcpy(y, row_of(run, step->a, *(const int64_t*)x, 0), step->y.width * sizeof *y);

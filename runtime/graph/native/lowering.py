@@ -31,8 +31,8 @@ def lower_to_programs(model: ir.Model, target: Target, keep: Collection[str], pa
             return _matmul(writer, sites[node])
         if node.domain == DOMAIN:
             return lower_composite(writer, node)
-        if node.op_type == "Gather":
-            return _lookup(writer, node, tied)
+        if node.op_type == "Gather" and _lookup(writer, node, tied):
+            return True
         return not node.domain and bool(packed or waits(node)) and lower_per_token(writer, node)
 
     def waits(node: ir.Node) -> bool:
@@ -55,7 +55,7 @@ def _matmul(writer: Writer, site: MatMul) -> bool:
         layout = Rows(source, 1), (site.inputs,)
     if (x := writer.read(source, layout)) is None:
         return False
-    bias, matrix = site.bias and program.constant(array_of(site.bias)), _packed(writer, site)
+    bias, matrix = program.constant(array_of(site.bias)) if site.bias else None, _packed(writer, site)
     if matrix.bits < 32:
         quantize = partial(program.add, Kind.QUANTIZE, x.rows, [matrix.quantized_width], matrix.numbers, x=x)
         x = writer.once((x, matrix.group, matrix.bits), quantize)
@@ -76,8 +76,8 @@ def _lookup(writer: Writer, node: ir.Node, tied: dict[ir.Value, MatMul]) -> bool
         return False
     matrix, program = _packed(writer, site), writer.program
     x = program.input(Role.IDS, ids, Rows(ids), number=matrix.columns)
-    numbers, weights = (*matrix.numbers, matrix.columns), program.weights(matrix.offset)
-    return writer.take([node], program.add(Kind.LOOKUP, x.rows, [matrix.inputs], numbers, x=x, a=weights))
+    numbers, packed = (*matrix.numbers, matrix.columns), program.weights(matrix.offset)
+    return writer.take([node], program.add(Kind.LOOKUP, x.rows, [matrix.inputs], numbers, x=x, a=packed))
 
 
 def _packed(writer: Writer, site: MatMul) -> Matrix:

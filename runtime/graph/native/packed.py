@@ -1,6 +1,7 @@
 """A generator's graph as a packed step: one row of tokens from many sequences, and state that stays where it is."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +16,7 @@ from ..emulation import NARROW
 from .writer import PackedInputs, Writer, is_constant
 
 PLACES, SEGMENTS = "mdha.places", "mdha.segments"
+_BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Where")
 STATEFUL = ("CausalConv", "CacheWrite", "Attention", "CrossAttention")
 
 # Who may read what differs between the rows of a batch, and as which of its inputs.
@@ -109,6 +111,7 @@ def pack(model: ir.Model, state: Sequence[StateSpec], kv_dtype: ir.DataType) -> 
     places.shape = inputs["tokens"].shape
     graph.inputs.extend([places, segments])
     packed = PackedInputs(inputs["tokens"], inputs["select"], places, segments)
+    _name_token_axes(model, packed)
     for node in nodes_of(model, "Positions", DOMAIN):
         node.outputs[0].replace_all_uses_with(places)
     for node in nodes_of(model, "Reshape"):  # Reading a tensor's shape would end its program there.
@@ -125,6 +128,25 @@ def pack(model: ir.Model, state: Sequence[StateSpec], kv_dtype: ir.DataType) -> 
         graph.outputs.remove(value)
     tidy(model)
     return packed
+
+
+def _name_token_axes(model: ir.Model, step: PackedInputs) -> None:
+    """Shape inference gives the first two axes new names after a convolution, or where it cannot match two."""
+    known: dict[tuple[int, str], Any] = {}
+    for node in model.graph:
+        for value in (value for value in node.outputs if value.shape is not None and len(value.shape) >= 2):
+            dims, like = list(value.shape or ()), None
+            if node.domain == DOMAIN and node.op_type not in ("Mask", "CacheWrite") and value is node.outputs[0]:
+                like = step.select if node.op_type == "SelectRows" else step.tokens
+            elif node.op_type in _BROADCASTING:
+                alike = [x.shape[:2] for x in node.inputs if x and x.shape is not None and len(x.shape) == len(dims)]
+                like = next((x for x in (step.tokens, step.select) if x.shape and x.shape[:2] in alike), None)
+            for axis, size in enumerate(dims[:2]):
+                if isinstance(size, ir.SymbolicDim):
+                    dims[axis] = like.shape[axis] if like and like.shape else known.get((axis, str(size)), size)
+                    if size.value is not None:
+                        known[axis, str(size)] = dims[axis]
+            value.shape = ir.Shape(dims)
 
 
 def lower_composite(writer: Writer, node: ir.Node) -> bool:
@@ -145,7 +167,7 @@ def _convolution(writer: Writer, step: PackedInputs, node: ir.Node) -> bool:
     if (x := writer.read(source, (step.rows, (inputs * groups,)))) is None:
         return False
     rows = np.vstack([weights.T.reshape(-1, outputs), array_of(bias) if bias else np.zeros(outputs, np.float32)])
-    matrix = writer.target.arena.add_floats(*rows.shape, lambda: rows)
+    matrix = writer.target.arena.add_floats(len(rows), outputs, lambda: rows)
     operands = {"c": program.weights(matrix.offset), "d": _state(writer, step, Role.HISTORY, state)}
     before, depthwise = x.buffer.writer, inputs == 1 and outputs == groups
     alone = writer.only_reader(source, "CausalConv") and sum(v.buffer is x.buffer for v in writer.views.values()) == 1
@@ -154,7 +176,7 @@ def _convolution(writer: Writer, step: PackedInputs, node: ir.Node) -> bool:
         before.numbers = (*before.numbers[:4], taps)
         return writer.take([node], x)
     return writer.take(
-        [node], program.add(Kind.CONVOLUTION, step.rows, [outputs], [groups, 0, 0, 0, taps], x=x, **operands)
+        [node], program.add(Kind.CONVOLUTION, step.rows, [outputs], [groups, 0, 0, 0, taps], (), x=x, **operands)
     )
 
 

@@ -1,4 +1,4 @@
-"""Steps for the nodes between the matmuls: norms, activations, arithmetic and changes of shape.
+"""Steps for the nodes between the matmuls: norms, activations and arithmetic.
 
 onnxruntime computes some functions differently at the end of a tensor, so a token's bits would depend on its row.
 Each function here returns whether it took the node. One that is left runs on onnxruntime, between two programs.
@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from mdha.plugins.program import MAX_RANK, Kind, View
+from mdha.plugins.program import Kind, View
 
 from ..editing import attributes_of, inputs_of
+from .moves import MOVES, lower_concat
 from .writer import Writer, constant, is_constant
 
 _UNARY = {"Sqrt": Kind.SQRT, "Exp": Kind.EXP, "Tanh": Kind.TANH, "Erf": Kind.ERF, "Softplus": Kind.SOFTPLUS}
@@ -25,7 +26,9 @@ _BOUNDS = {"Max": Kind.MAXIMUM, "Min": Kind.MINIMUM}
 def lower_per_token(writer: Writer, node: ir.Node) -> bool:
     if node.op_type in _BINARY or node.op_type in _BOUNDS:
         return _arithmetic(writer, node)
-    lower = _LOWERINGS.get(node.op_type) or (_SHAPES.get(node.op_type) if writer.packed else None)
+    if node.op_type == "Concat":
+        return writer.packed is not None and lower_concat(writer, node)
+    lower = _LOWERINGS.get(node.op_type) or (MOVES.get(node.op_type) if writer.packed else None)
     if lower is None or not all(is_constant(x) for x in node.inputs[1:] if x):
         return False
     x = writer.read(inputs_of(node)[0])
@@ -148,17 +151,9 @@ def _clip(writer: Writer, node: ir.Node, x: View) -> bool:
     return writer.take([node], x)
 
 
-def _axis(writer: Writer, x: View, axis: int) -> int | None:
-    """Counted within a row, if it is one of a row's."""
-    if axis >= 0 and (not writer.packed or x.rows.dropped):
-        return None
-    axis = axis + len(x.shape) if axis < 0 else axis - 2
-    return axis if 0 <= axis < len(x.shape) else None
-
-
 def _norm(writer: Writer, node: ir.Node, x: View) -> bool:
     settings, (value, *given) = attributes_of(node), inputs_of(node)
-    axis = _axis(writer, x, settings.get("axis", -1))
+    axis = writer.axis(x, settings.get("axis", -1))
     rows = [_row(writer, array, x, value) for array in map(constant, given) if array is not None]
     if axis is None or any(row is None for row in rows) or any(extra.uses() for extra in node.outputs[1:]):
         return False
@@ -170,7 +165,7 @@ def _norm(writer: Writer, node: ir.Node, x: View) -> bool:
 
 def _reduce(writer: Writer, node: ir.Node, x: View) -> bool:
     axes = constant((*node.inputs, None)[1])
-    if axes is None or [_axis(writer, x, axis) for axis in axes.tolist()] != [len(x.shape) - 1]:
+    if axes is None or [writer.axis(x, axis) for axis in axes.tolist()] != [len(x.shape) - 1]:
         return False
     if not attributes_of(node).get("keepdims", 1):
         return False
@@ -183,45 +178,6 @@ def _reduce(writer: Writer, node: ir.Node, x: View) -> bool:
 
 def _cast(writer: Writer, node: ir.Node, x: View) -> bool:
     return attributes_of(node)["to"] == ir.DataType.FLOAT and writer.take([node], x)
-
-
-def _reshape(writer: Writer, node: ir.Node, x: View) -> bool:
-    target = constant(node.inputs[1])
-    if target is None or x.rows.dropped or attributes_of(node).get("allowzero") or target[:2].tolist() != [0, 0]:
-        return False
-    if not 0 < len(target) - 2 <= MAX_RANK:
-        return False
-    sizes = [size or x.shape[axis] for axis, size in enumerate(target[2:].tolist())]
-    return writer.take([node], x._replace(shape=np.empty(x.shape, bool).reshape(sizes).shape))
-
-
-def _part(writer: Writer, x: View, axis: int, start: int, stop: int) -> View:
-    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-    shape, run = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :]), (stop - start) * inner
-    part = View(x.buffer, shape, x.offset + 4 * start * inner)
-    if outer == 1:
-        return part
-    return writer.program.add(Kind.COPY, x.rows, shape, [run, outer, x.shape[axis] * inner], x=part)
-
-
-def _split(writer: Writer, node: ir.Node, x: View) -> bool:
-    if (axis := _axis(writer, x, attributes_of(node).get("axis", 0))) is None:
-        return False
-    sizes = constant((*node.inputs, None)[1])
-    sizes = np.full(len(node.outputs), -(-x.shape[axis] // len(node.outputs))) if sizes is None else sizes
-    stops = np.minimum(np.cumsum(sizes), x.shape[axis]).tolist()
-    spans = list(zip([0, *stops], stops, strict=False))
-    return all(a < b for a, b in spans) and writer.take([node], *(_part(writer, x, axis, *span) for span in spans))
-
-
-def _slice(writer: Writer, node: ir.Node, x: View) -> bool:
-    starts, stops, axes, steps, *_ = *map(constant, node.inputs[1:]), None, None
-    if starts is None or stops is None or axes is None or axes.size != 1 or (steps is not None and steps.item() != 1):
-        return False
-    if (axis := _axis(writer, x, axes.item())) is None:
-        return False
-    start, stop, _ = slice(starts.item(), stops.item()).indices(x.shape[axis])
-    return start < stop and writer.take([node], _part(writer, x, axis, start, stop))
 
 
 _Lowering = Callable[[Writer, ir.Node, View], bool]
@@ -243,4 +199,3 @@ _LOWERINGS: dict[str, _Lowering] = {
     "Sigmoid": _sigmoid,
     "Swish": _swish,
 }
-_SHAPES: dict[str, _Lowering] = {"Reshape": _reshape, "Slice": _slice, "Split": _split}

@@ -78,6 +78,13 @@ class Writer:
         layout = layout or self.layout(value)
         return self.program.input(Role.INPUT, value, *layout) if layout else None
 
+    def axis(self, x: View, axis: int) -> int | None:
+        """A tensor's axis counted within a row, if it is one of a row's."""
+        if axis >= 0 and (not self.packed or x.rows.dropped):
+            return None
+        axis = axis + len(x.shape) if axis < 0 else axis - 2
+        return axis if 0 <= axis < len(x.shape) else None
+
     def take(self, nodes: Sequence[ir.Node], *results: View) -> bool:
         """The program now stands for `nodes`, the last of which gives `results`."""
         self._nodes += nodes

@@ -111,6 +111,12 @@ OURS = {
     "a norm by hand": handwritten_norm,
     "a norm by hand for each head": lambda g, x: by_head(g, x, lambda x: handwritten_norm(g, x)),
     "an L2 norm for each head": lambda g, x: by_head(g, x, lambda x: g.op("Div", x, g.op("ReduceL2", x, [3]))),
+    "two halves swapped": lambda g, x: g.op("Concat", *g.op.many("Split", 2, x, [40, 2], axis=2)[::-1], x, axis=-1),
+    "heads side by side": lambda g, x: by_head(g, x, lambda x: g.op("Concat", x, g.op("Neg", x), axis=3)),
+    "every other, backwards": lambda g, x: g.op("Slice", x, [-1], [-99], [2], [-2]),
+    "repeated channels": lambda g, x: g.op("Gather", x, np.arange(60) // 3 - 5, axis=-1),
+    "heads transposed": lambda g, x: by_head(g, x, lambda x: g.op("Transpose", x, perm=[0, 1, 3, 2])),
+    "a new axis": lambda g, x: g.op("Squeeze", g.op("ReduceSum", g.op("Unsqueeze", x, [-1]), [3]), [-1]),
     "a slice of each head": lambda g, x: by_head(g, x, lambda x: g.op("Slice", x, [2], [-1], [3])),
 }
 THEIRS = {
@@ -135,10 +141,19 @@ def test_a_tied_table_is_held_once_and_read_exactly(bits, group):
     head = g.op("MatMul", rows, g.op("Transpose", table(), perm=[1, 0]))
     graph = g.finish(g.op("Concat", rows, head, axis=2))
     step = check(graph, TOKENS[:60], 1e-5 if bits == 32 else 2e-2)
-    assert step.op_types == ["Program", "Concat"]
+    assert step.op_types == ["Program"]
     assert np.array_equal(Packed(graph).whole(TOKENS[:60])[:, :80], graph.canonical(TOKENS[:60])[:, :80])
     with pytest.raises(Exception, match="expected ids"):
         step.whole([VOCABULARY])
+
+
+def test_axes_that_shape_inference_renamed_are_still_the_tokens():
+    g = StepGraph()
+    x = g.tokens(g.convolve(g.embed(WIDTH), WIDTH, WIDTH, 3, WIDTH), WIDTH, length="unknown")
+    y = g.tokens(g.op("Softsign", x), WIDTH, length="unknown")
+    z = g.tokens(g.op("Max", x, y), WIDTH, length="another")
+    step = check(g.finish(g.select(g.op("Mish", g.op("Add", y, z)))), TOKENS[:30])
+    assert step.op_types == ["Gather", "Program", "Softsign", "Max", "Program"]
 
 
 def test_an_int4_table_is_never_dequantised_whole():
