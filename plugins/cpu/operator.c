@@ -187,8 +187,7 @@ static Status run_program(void* context, const Header* header, Buffer* buffers, 
     if (declared[i].role == LOCAL) buffers[i].data = local, buffers[i].thread_bytes = header->local_bytes;
     if (declared[i].role == SHARED) buffers[i].data = shared, shared += buffers[i].rows * buffers[i].row_bytes;
   }
-  run_stages(&run, parallel_for, context);
-  return NULL;
+  return run_stages(&run, parallel_for, context) ? NULL : CreateStatus(INVALID_ARGUMENT, "out of memory");
 }
 
 // The first input holds the weights and the programs. Both are the lowering's own, and are trusted.

@@ -1,16 +1,19 @@
-// Threads claim tasks in order, and only then wait for the phase before. So a thread waits only for threads that are
-// running, however few those are, and it knows which weights to fetch in the meantime.
+// Threads claim tasks in order, and only then wait for the phase before. So a thread knows which weights to fetch in
+// the meantime, and waits only for threads that have come, however few those are.
 #include "threads.h"
 
 #include <sched.h>
+#include <stdlib.h>
 
 #include "tasks.h"
 
-enum { LINE = 64, STREAMED_ROWS = 32, WAITING_FETCH_BYTES = 1 << 17, SPINS_BEFORE_YIELD = 1024 };
+enum { LINE = 64, STREAMED_ROWS = 32, WAITING_FETCH_BYTES = 1 << 17 };
+enum { SPINS_BEFORE_TAKING_OVER = 32, SPINS_BEFORE_YIELD = 4096 };
 
 typedef struct {
   const Run* run;
   int64_t tasks;
+  atomic_char* started;
   _Alignas(128) atomic_long claimed;
   _Alignas(128) atomic_long finished;
   _Alignas(128) atomic_long ready;  // The stages before this one may run.
@@ -94,34 +97,52 @@ static int64_t first_read(const Run* run, const Stage* stage, int64_t task, cons
   return (LEAST(block.to * SPAN, older) - block.from * SPAN) * token_bytes(keys);
 }
 
-static void wait_for(Progress* progress, const Stage* stage, int64_t task) {
+// Does nothing if another thread has started the task.
+static void run_task(Progress* progress, const Stage* stage, int64_t task, int64_t thread) {
+  if (atomic_exchange_explicit(progress->started + stage->first_task + task, 1, memory_order_relaxed)) return;
+  progress->run->kernels(progress->run, stage, task, thread);
+  if (atomic_fetch_add_explicit(&progress->finished, 1, memory_order_acq_rel) + 1 == stage->phase_tasks)
+    open_phase(progress, stage->next_phase, thread);
+}
+
+// Runs the tasks of the open phase whose threads have not started them, as when the system has put those aside.
+static void take_over(Progress* progress, int64_t ready, int64_t thread) {
+  const Stage* stages = progress->run->stages;
+  for (int64_t at = ready - 1; at >= 0 && stages[at].next_phase == ready; --at)
+    for (int64_t task = 0; task < stages[at].tasks; ++task)
+      if (!atomic_load_explicit(progress->started + stages[at].first_task + task, memory_order_relaxed))
+        run_task(progress, stages + at, task, thread);
+}
+
+static void wait_for(Progress* progress, const Stage* stage, int64_t task, int64_t thread) {
   const int64_t index = stage - progress->run->stages;
   if (atomic_load_explicit(&progress->ready, memory_order_acquire) > index) return;
   const char* start = NULL;
   const int64_t bytes = first_read(progress->run, stage, task, &start);
-  for (int64_t at = 0, spins = 0; atomic_load_explicit(&progress->ready, memory_order_acquire) <= index;)
+  for (int64_t at = 0, spins = 0, ready; (ready = atomic_load_explicit(&progress->ready, memory_order_acquire)) <= index;)
     if (at < LEAST(bytes, WAITING_FETCH_BYTES))
       for (int line = 0; line < 8; ++line, at += LINE) __builtin_prefetch(start + at, 0, 2);
-    else if (++spins > SPINS_BEFORE_YIELD) sched_yield();
+    else if (++spins % SPINS_BEFORE_YIELD == 0) sched_yield();
+    else if (spins % SPINS_BEFORE_TAKING_OVER == 0) take_over(progress, ready, thread);
     else __builtin_ia32_pause();
 }
 
 static void work(void* data, size_t thread) {
   Progress* progress = data;
-  const Run* run = progress->run;
-  const Stage* stage = run->stages;
+  const Stage* stage = progress->run->stages;
   for (int64_t task; (task = atomic_fetch_add_explicit(&progress->claimed, 1, memory_order_relaxed)) < progress->tasks;) {
     while (!stage->phase_tasks || task >= stage->first_task + stage->tasks) ++stage;
-    wait_for(progress, stage, task - stage->first_task);
-    run->kernels(run, stage, task - stage->first_task, thread);
-    if (atomic_fetch_add_explicit(&progress->finished, 1, memory_order_acq_rel) + 1 == stage->phase_tasks)
-      open_phase(progress, stage->next_phase, thread);
+    wait_for(progress, stage, task - stage->first_task, thread);
+    run_task(progress, stage, task - stage->first_task, thread);
   }
 }
 
-void run_stages(const Run* run, ParallelFor parallel_for, void* pool) {
+int run_stages(const Run* run, ParallelFor parallel_for, void* pool) {
   const Stage* last = run->stages + run->stage_count - 1;
   Progress progress = {run, last->first_task + (last->phase_tasks ? last->tasks : 0)};
+  if (!(progress.started = calloc(progress.tasks + 1, sizeof *progress.started))) return 0;
   open_phase(&progress, 0, 0);
   if (progress.tasks) parallel_for(pool, work, run->threads, &progress);
+  free(progress.started);
+  return 1;
 }

@@ -7,4 +7,5 @@ typedef void (*ParallelFor)(void* pool, void (*work)(void* data, size_t index), 
 
 // Cuts the stages into tasks. Returns how many floats `partials` must hold.
 int64_t plan_stages(Run* run);
-void run_stages(const Run* run, ParallelFor parallel_for, void* pool);
+// Returns 0 if it could not get memory.
+int run_stages(const Run* run, ParallelFor parallel_for, void* pool);
