@@ -36,13 +36,13 @@ class Scheme:
         """From the narrowest on. After the last comes floating point."""
         inputs = matrix.inputs
         if self.precision == "fp8" or self.target == "tensorrt":
-            # TensorRT documents blocks for int4 alone, and has no fast lookup in a quantised table.
+            # TensorRT documents groups for int4 alone, and has no fast lookup in a quantised table.
             if matrix.lookups or (self.rounds_activations and matrix.input is None):
                 return []
             if self.precision == "int4":
                 return [Format("int4", 64)] if inputs % 64 == 0 else []
             return [Format("int8" if self.precision == "int8" else "fp8")]
-        int8 = Format("int8", next((block for block in (64, 32) if inputs % block == 0), None))
+        int8 = Format("int8", next((group for group in (64, 32) if inputs % group == 0), None))
         # A tied table in int4 would cost SmolLM2 nearly as much quality as all its layers do.
         narrower = self.precision == "int4" and inputs % 32 == 0 and not matrix.lookups
         return [Format("int4", 32), int8] if narrower else [int8]

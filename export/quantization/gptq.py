@@ -17,7 +17,7 @@ _RUN = 32  # Inputs rounded between two updates of the rest, where a scale cover
 @dataclass(frozen=True)
 class Format:
     kind: Literal["int4", "int8", "fp8"]
-    block: int | None = None
+    group: int | None = None
     """The inputs that share a scale. Without one, each output has a single scale."""
 
     @property
@@ -49,7 +49,7 @@ class Rounded:
     codes: Tensor
     """[outputs, inputs]: int8, or float8."""
     scales: Tensor
-    """[outputs, blocks]."""
+    """[outputs, groups]."""
 
     def restored(self) -> Tensor:
         return (self.codes.float().unflatten(1, (self.scales.shape[1], -1)) * self.scales[..., None]).flatten(1)
@@ -61,12 +61,12 @@ def round_matrix(weight: Tensor, format: Format, hessian: Tensor | None = None) 
         return rounded
     codes, scales = [], []
     for part in weight.split(256):
-        blocks = part.contiguous().unflatten(1, (-1, format.block or weight.shape[1]))
-        options = format.scales(blocks, 2)[..., None]
+        groups = part.contiguous().unflatten(1, (-1, format.group or weight.shape[1]))
+        options = format.scales(groups, 2)[..., None]
         if len(options) > 1:
-            errors = (format.codes(blocks, options) * options - blocks).square_().sum(3, keepdim=True)
+            errors = (format.codes(groups, options) * options - groups).square_().sum(3, keepdim=True)
             options = options.gather(0, errors.argmin(0)[None])
-        codes.append(format.stored(format.codes(blocks, options[0]).flatten(1)))
+        codes.append(format.stored(format.codes(groups, options[0]).flatten(1)))
         scales.append(options[0, ..., 0])
     return Rounded(format, torch.cat(codes), torch.cat(scales))
 
@@ -78,12 +78,12 @@ def _in_fp16(scales: Tensor) -> Tensor:
 def _compensated(weight: Tensor, format: Format, hessian: Tensor) -> Rounded | None:
     """GPTQ (Frantar et al. 2022): rounds the strongest inputs first, and lets the others absorb their error.
 
-    A block's scale is chosen when its turn comes, by rounding the block with each option. With
+    A group's scale is chosen when its turn comes, by rounding the group with each option. With
     hessian = U D U^T, the loss is the sum of each input's rounding error squared, times its entry in D.
     """
-    size, strengths = format.block or _RUN, hessian.diag().view(-1, format.block or 1)
-    blocks = strengths.mean(1).argsort(descending=True)
-    order = (strengths[blocks].argsort(1, descending=True) + blocks[:, None] * strengths.shape[1]).flatten()
+    size, strengths = format.group or _RUN, hessian.diag().view(-1, format.group or 1)
+    groups = strengths.mean(1).argsort(descending=True)
+    order = (strengths[groups].argsort(1, descending=True) + groups[:, None] * strengths.shape[1]).flatten()
     backwards = order.flip(0)
     factor, failed = torch.linalg.cholesky_ex(hessian[backwards][:, backwards].double())
     if failed:
@@ -98,14 +98,14 @@ def _compensated(weight: Tensor, format: Format, hessian: Tensor) -> Rounded | N
         wanted = errors[run] + torch.linalg.solve_triangular(
             within, feedback[run, :start] @ errors[:start], upper=False
         )
-        options = format.scales(wanted, 0) if format.block else options
+        options = format.scales(wanted, 0) if format.group else options
         tried, losses = _round_run(wanted, within, costs[run], format, options)
         best = losses.argmin(0)[None]
         codes[run] = tried.gather(1, best.expand(len(wanted), 1, -1))[:, 0]
         scales.append(options.gather(0, best)[0])
         errors[run] -= codes[run] * scales[-1]
-    by_block = torch.stack(scales)[blocks.argsort()] if format.block else options
-    return Rounded(format, format.stored(codes[order.argsort()].T), by_block.T)
+    by_group = torch.stack(scales)[groups.argsort()] if format.group else options
+    return Rounded(format, format.stored(codes[order.argsort()].T), by_group.T)
 
 
 def _round_run(

@@ -144,11 +144,11 @@ def _write(matrix: Matrix, choice: _Choice) -> None:
     """W -> DequantizeLinear(codes, scales), once for each use, as TensorRT fuses it into its one reader."""
     graph, rounded = matrix.value.graph, choice.weights
     assert graph is not None
-    block = rounded.format.block
+    group = rounded.format.group
     codes = add_weight(graph, f"{matrix.name}.codes", _stored_codes(matrix, rounded))
-    factors = matrix.stored(rounded.scales) if block else rounded.scales[:, 0].contiguous().numpy()
+    factors = matrix.stored(rounded.scales) if group else rounded.scales[:, 0].contiguous().numpy()
     scales = add_weight(graph, f"{matrix.name}.scales", factors)
-    layout = {"axis": int(matrix.by_row), "block_size": block} if block else {"axis": 1 - matrix.by_row}
+    layout = {"axis": int(matrix.by_row), "block_size": group} if group else {"axis": 1 - matrix.by_row}
     for node, index in matrix.value.uses():
         op = Builder()
         node.replace_input_with(index, op("DequantizeLinear", codes, scales, **layout))

@@ -20,7 +20,7 @@ def condition_inputs(
 ) -> None:
     """Takes the mean out of each norm's output, and evens out its channels where `scheme` gains by it.
 
-    A few large, nearly constant channels would otherwise set the step for their whole block, and
+    A few large, nearly constant channels would otherwise set the step for their whole group, and
     multiply every rounding error in their weights. Both changes fold into the norm's own weights, and
     `moments` follow them. The gate compares `stages`, so those stay as they are.
     """
