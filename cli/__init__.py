@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from mdha.errors import MdhaError, ParityError, brief
 
-_COMMANDS = ("export", "build", "train", "verify", "generate", "run", "bench", "serve", "inspect")
+_COMMANDS = ("export", "build", "train", "verify", "compare", "generate", "run", "bench", "serve", "inspect")
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from .junit import writing_junit
 from .options import (
     Backend,
     BundlePath,
@@ -36,6 +37,7 @@ def verify(
     tolerance: Tolerances = None,
     as_json: Json = False,
     report: ReportFile = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write JUnit XML, pass or fail.")] = None,
     polygraphy: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Also write recorded cases for `polygraphy run`.")
     ] = None,
@@ -45,20 +47,21 @@ def verify(
     """Check a bundle's graph and a back end against the source model's recorded results."""
     from mdha.export import assert_parity
 
-    with showing_parity(as_json, report) as show, progress_bar() as progress:
-        options = {"tolerances": parse_tolerances(tolerance), "threads": threads, "device": device}
-        show(
-            assert_parity(
-                bundle,
-                source,
-                backend=backend,
-                inputs=inputs,
-                weights=weights,
-                trust_remote_code=trust_remote_code,
-                progress=progress,
-                **options,
-            )
+    with writing_junit(junit, bundle) as keep, showing_parity(as_json, report) as show, progress_bar() as progress:
+        found = assert_parity(
+            bundle,
+            source,
+            backend=backend,
+            inputs=inputs,
+            weights=weights,
+            trust_remote_code=trust_remote_code,
+            tolerances=parse_tolerances(tolerance),
+            threads=threads,
+            device=device,
+            progress=progress,
         )
+        keep(found)
+        show(found)
     if polygraphy is not None:
         from mdha.export.verification.polygraphy_cases import write_polygraphy_cases
 

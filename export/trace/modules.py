@@ -12,7 +12,7 @@ from mdha.errors import InputError, brief
 from mdha.runtime.bundle.manifest import Limits, Manifest, Reference
 from mdha.runtime.graph.editing import inputs_of
 from mdha.runtime.inputs.arrays import read_arrays
-from mdha.runtime.parity.cases import Case, Results
+from mdha.runtime.parity.cases import Case, Results, array_cases
 from mdha.runtime.parity.recorder import Recorder
 
 from .adapter import DEFAULT_MAX_LENGTH, Adapter, Traced, length_limit
@@ -22,7 +22,7 @@ from .examples import DynamicAxes, Examples
 from .hidden_state import refuse_hidden_state
 from .independence import mixing
 from .joining import joined
-from .stateless import array_cases, with_spec
+from .stateless import with_spec
 
 _CASE_BYTES = 2**22  # A recorded case's inputs stay below this, where the batch size can see to it.
 

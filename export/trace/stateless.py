@@ -25,8 +25,8 @@ from mdha.runtime.bundle.manifest import (
     TensorSpec,
     TextSettings,
 )
-from mdha.runtime.inputs.arrays import checked, read_arrays, read_inputs
-from mdha.runtime.parity.cases import Case, Results
+from mdha.runtime.inputs.arrays import read_arrays, read_inputs
+from mdha.runtime.parity.cases import Case, Results, array_cases
 from mdha.runtime.parity.recorder import Recorder
 from mdha.runtime.text.tokenizer import Vocabulary
 
@@ -45,19 +45,6 @@ def with_spec(model: ir.Model, inputs: list[TensorSpec], axes: dict[str, tuple[i
         for value in model.graph.outputs
     ]
     return Traced(model, GraphSpec(file="model.onnx", inputs=inputs, outputs=outputs, axes=axes))
-
-
-def array_cases(arrays: dict[str, np.ndarray], manifest: Manifest) -> list[Case]:
-    """The user's arrays, in batches that the bundle takes."""
-    specs, size = manifest.graphs["model"].inputs, manifest.limits.max_batch
-    batched = {x.name: x.shape.index("batch") for x in specs if "batch" in x.shape and x.name in arrays}
-    batched = {name: axis for name, axis in batched.items() if axis < arrays[name].ndim}
-    rows = max((arrays[name].shape[axis] for name, axis in batched.items()), default=1)
-    cases: list[Case] = []
-    for start in range(0, max(rows, 1), size):
-        parts = {name: np.split(arrays[name], [start, start + size], axis)[1] for name, axis in batched.items()}
-        cases.append(Case(f"input {len(cases) + 1}", inputs=checked(manifest, arrays | parts)))
-    return cases
 
 
 class _NamingMixer(Mixer):

@@ -35,7 +35,7 @@ def describe_bundle(path: str | os.PathLike[str]) -> dict[str, Any]:
         "reference": str(manifest.reference),
         "precision": manifest.precision,
         "format_version": manifest.format_version,
-        "bytes": sum((bundle.path / name).stat().st_size for name in manifest.files),
+        "bytes": bundle.size,
         "config": manifest.config,
         "limits": manifest.limits.model_dump(),
         "tokenizer": bundle.file("tokenizer.json") is not None,

@@ -43,6 +43,11 @@ class Bundle:
         """Changes with any node or weight."""
         return digest({name: sha for name, sha in self.manifest.files.items() if ".onnx" in name})
 
+    @property
+    def size(self) -> int:
+        """In bytes, without its engines."""
+        return sum(file.size for file in (self.checked or {}).values())
+
     @cached_property
     def fingerprint(self) -> str:
         """Changes with whatever determines the results. Ask while the model loads, as it reads the graphs."""

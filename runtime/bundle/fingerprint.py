@@ -9,7 +9,7 @@ import onnx
 from .manifest import Manifest
 
 _RECORDS = {"format_version", "source", "label", "config", "stages", "reference", "notes", "tolerances", "tools"}
-_CHECKS = {"parity", "files", "independent_rows"}
+_CHECKS = {"parity", "files", "independent_rows", "rounding"}
 
 
 def essence(manifest: Manifest, read: Callable[[str], bytes]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What `mdha bench` measures."""
+"""The speeds that `mdha bench` and `mdha compare` give."""
 
 import os
 import statistics
@@ -28,7 +28,6 @@ def time_backends(
     device: int,
     kv_dtype: KVType | None = None,
 ) -> dict[str, Any]:
-    """Medians of five rounds at batch 1, after one to warm up."""
     bundle = open_bundle(path)
     found: dict[str, Any] = {"precision": bundle.manifest.precision, "backends": {}, "unavailable": {}}
     for name in NAMES if backend == "auto" else [backend]:
@@ -40,16 +39,26 @@ def time_backends(
             found["unavailable"][name] = str(error)
             continue
         with closing(engine):
-            one_round = _decoding(engine, context, tokens) if bundle.manifest.generates else _stateless(engine)
-            rounds = [one_round() for _ in range(_ROUNDS + 1)][1:]
-        found["backends"][name] = {key: statistics.median(x[key] for x in rounds) for key in rounds[0]}
+            (found["backends"][name],) = time_engines([engine], context, tokens)
     return found
 
 
+def time_engines(
+    engines: list[Engine], context: int = 128, tokens: int = 64, example: dict[str, np.ndarray] | None = None
+) -> list[dict[str, float]]:
+    """Medians of five rounds at batch 1, after one to warm up. The engines take turns at the same work."""
+    if engines[0].manifest.generates:
+        limit = min(engine.pool.max_length for engine in engines)
+        tokens = min(tokens, limit // 2)
+        timers = [_decoding(engine, min(context, limit - tokens), tokens) for engine in engines]
+    else:
+        example = example or load_cases(engines[0].bundle)[0].inputs
+        timers = [_stateless(engine, example) for engine in engines]
+    rounds = zip(*[[timer() for timer in timers] for _ in range(_ROUNDS + 1)][1:], strict=True)
+    return [{key: statistics.median(x[key] for x in found) for key in found[0]} for found in rounds]
+
+
 def _decoding(engine: Engine, context: int, tokens: int) -> Callable[[], dict[str, float]]:
-    limit = engine.pool.max_length
-    tokens = min(tokens, limit // 2)
-    context = min(context, limit - tokens)
     ids = np.random.default_rng(0).integers(engine.manifest.vocab_size, size=context + tokens).tolist()
     source = [0] * context if engine.manifest.kind == "encoder_decoder" else None
 
@@ -70,9 +79,7 @@ def _decoding(engine: Engine, context: int, tokens: int) -> Callable[[], dict[st
     return one_round
 
 
-def _stateless(engine: Engine) -> Callable[[], dict[str, float]]:
-    inputs = load_cases(engine.bundle)[0].inputs
-
+def _stateless(engine: Engine, inputs: dict[str, np.ndarray]) -> Callable[[], dict[str, float]]:
     def one_round() -> dict[str, float]:
         start = time.perf_counter()
         engine.run(inputs)

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from ..bundle.files import Bundle, open_bundle
+from ..bundle.manifest import Manifest
+from ..inputs.arrays import checked
 
 FILES = ("cases.json", "cases.npz")
 
@@ -50,6 +52,19 @@ class Case:
     """From the "source" model and, below fp32, from the "canonical" graph too."""
     excused: frozenset[str] = frozenset()
     """State that a source given to `verify` does not have. Any other that lacks a reference fails the check."""
+
+
+def array_cases(arrays: dict[str, np.ndarray], manifest: Manifest) -> list[Case]:
+    """The user's arrays, in batches that the bundle takes."""
+    specs, size = manifest.graphs["model"].inputs, manifest.limits.max_batch
+    batched = {x.name: x.shape.index("batch") for x in specs if "batch" in x.shape and x.name in arrays}
+    batched = {name: axis for name, axis in batched.items() if axis < arrays[name].ndim}
+    rows = max((arrays[name].shape[axis] for name, axis in batched.items()), default=1)
+    cases: list[Case] = []
+    for start in range(0, max(rows, 1), size):
+        parts = {name: np.split(arrays[name], [start, start + size], axis)[1] for name, axis in batched.items()}
+        cases.append(Case(f"input {len(cases) + 1}", inputs=checked(manifest, arrays | parts)))
+    return cases
 
 
 def save_cases(folder: Path, cases: list[Case]) -> None:

@@ -87,8 +87,7 @@ class Comparison:
 
         theirs = joined("logprobs", 0)
         change = joined("logprobs", 1) - theirs
-        # Over the whole vocabulary these terms sum to the KL, and none is negative, so a sample is steady.
-        kl = (joined("weights", 0) * (np.expm1(change) - change)).sum(1)
+        kl = divergence(joined("weights", 0), change)
         tied = theirs >= theirs[:, :1] - self._limits.tie
         agrees = ((joined("ids", 0) == joined("best", 1)[:, None]) & tied).any(1)
         found = {
@@ -131,6 +130,18 @@ class Comparison:
         return Departure(self._name, case.name, step, None, "head" if whole and case.rows else "output", name, worst)
 
 
+def divergence(chances: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """Each row's KL, from the reference's probabilities and the change in their logarithms."""
+    # Over the whole vocabulary these terms sum to the KL, and none is negative, so a sample is steady.
+    return np.asarray((chances * (np.expm1(change) - change)).sum(1))
+
+
+def tensor_error(theirs: np.ndarray, ours: np.ndarray) -> float:
+    """The largest difference, relative to the reference's largest value."""
+    difference = np.where(theirs == ours, 0, np.abs(theirs - ours))
+    return float(difference.max(initial=0) / np.abs(theirs[np.isfinite(theirs)]).max(initial=1e-12))
+
+
 def _logit_steps(case: Case) -> np.ndarray:
     return np.concatenate([row.steps_at(row.scored) for row in case.rows])
 
@@ -159,7 +170,5 @@ def _output_errors(expected: Results, actual: Results, typical: float) -> np.nda
         if name not in ours or name not in theirs or not np.array_equal(theirs[shape], ours[shape]):
             errors.append(math.inf)
             continue
-        difference = np.where(theirs[name] == ours[name], 0, np.abs(theirs[name] - ours[name]))
-        scale = np.abs(theirs[name][np.isfinite(theirs[name])]).max(initial=1e-12)
-        errors.append(difference.max(initial=0) / scale)
+        errors.append(tensor_error(theirs[name], ours[name]))
     return np.array(errors, float)

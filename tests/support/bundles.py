@@ -24,6 +24,11 @@ def edited(path, target, change):
     return seal(target, manifest)
 
 
+def resealed(path, target, **fields):
+    """A copy of the bundle with other `fields` in its manifest."""
+    return seal(copied(path, target), open_bundle(path).manifest.model_copy(update=fields))
+
+
 def graph_of(path):
     return read_graph(path / "model.onnx")
 

@@ -1,0 +1,167 @@
+"""What `mdha compare` measures: how far one bundle's results are from another's, and what each costs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mdha._progress import Progress, silent
+from mdha.errors import BackendError, InputError
+from mdha.runtime.backends import open_backend
+from mdha.runtime.bundle.files import open_bundle
+from mdha.runtime.engine.engine import Engine
+from mdha.runtime.engine.timing import time_engines
+from mdha.runtime.inputs.arrays import checked, read_inputs
+from mdha.runtime.parity.cases import Case, array_cases, load_cases
+from mdha.runtime.parity.compare import divergence, tensor_error
+from mdha.runtime.state.shortlist import log_sum_exp
+
+from .corpus import MAX_USER_TOKENS, read_sequences
+
+Arrays = dict[str, np.ndarray]
+_PIECE, _ROWS_AT_ONCE = 512, 32
+_LEAST_LOGPROB = -700  # Stands for a masked token's minus infinity: its exponential is still a float64.
+
+
+def compare_bundles(
+    paths: list[Path],
+    inputs: Path | None = None,
+    backend: str = "auto",
+    threads: int | None = None,
+    device: int = 0,
+    progress: Progress = silent,
+) -> dict[str, Any]:
+    """The second bundle against the first, on the file `inputs` or else on the first one's recorded inputs."""
+    bundles = [open_bundle(path) for path in paths]
+    with ExitStack() as stack:
+        a, b = engines = [
+            stack.enter_context(closing(Engine(bundle, open_backend(bundle, backend, device, threads))))
+            for bundle in bundles
+        ]
+        _require_comparable(a, b)
+        if a.manifest.generates:
+            example, found = None, _generators(engines, _sequences(a, b, inputs), progress)
+        else:
+            batches = _batches(a, b, inputs)
+            example, found = batches[0], _stateless(engines, batches, progress)
+        progress("Timing", 0, 0)
+        speeds = time_engines(engines, example=example)
+    return found | {side: _facts(*parts) for side, *parts in zip("ab", paths, engines, speeds, strict=True)}
+
+
+def _facts(path: Path, engine: Engine, speed: dict[str, float]) -> dict[str, Any]:
+    return {
+        "path": os.fspath(path),
+        "label": engine.manifest.label,
+        "fingerprint": engine.bundle.fingerprint,
+        "precision": engine.manifest.precision,
+        "backend": engine.backend.name,
+        "simulated": engine.backend.simulated,
+        "bytes": engine.bundle.size,
+    } | speed
+
+
+def _require_comparable(a: Engine, b: Engine) -> None:
+    def traits(engine: Engine) -> dict[str, Any]:
+        manifest, graph = engine.manifest, engine.manifest.graphs["model"]
+        tensors = [sorted(spec.name for spec in specs) for specs in (graph.inputs, graph.outputs)]
+        return {
+            "kind": manifest.kind,
+            "vocabulary size": manifest.vocab_size,
+            "tokenizer's ids": engine.tokenizer.get_vocab() if engine.tokenizer and a.tokenizer and b.tokenizer else {},
+            "inputs or outputs": None if manifest.generates else tensors,
+            "labels": manifest.head and manifest.head.labels,
+            "image settings": manifest.image,
+        }
+
+    theirs = traits(b)
+    for name, value in traits(a).items():
+        if value != theirs[name]:
+            raise InputError(f"the bundles differ in their {name}, so their results cannot be compared; give two alike")
+
+
+def _sequences(a: Engine, b: Engine, inputs: Path | None) -> list[tuple[list[int], list[int] | None]]:
+    """Tokens and their source. From a file, an encoder-decoder reads each piece as both."""
+    length = min(a.vocabulary.max_length, b.vocabulary.max_length, _PIECE)
+    if inputs is None:
+        rows = [row for case in load_cases(a.bundle) for row in case.rows]
+        unique = {repr(x): x for x in ((row.tokens[:-1][:length], row.source and row.source[:length]) for row in rows)}
+        return list(unique.values())[: MAX_USER_TOKENS // length]
+    pieces, text = read_sequences(inputs, (a if a.tokenizer else b).vocabulary, length), a.manifest.text
+    if text is not None and a.manifest.kind == "encoder_decoder":
+        return [([text.start_id or 0, *ids[:-1]], ids) for ids in pieces]
+    return [(ids, None) for ids in pieces]
+
+
+def _batches(a: Engine, b: Engine, inputs: Path | None) -> list[Arrays]:
+    """Inputs that both take."""
+    smaller = min(a.manifest, b.manifest, key=lambda manifest: manifest.limits.max_batch)
+    if inputs is None:
+        batches = []
+        for recorded in load_cases(a.bundle):
+            with suppress(InputError):  # The second bundle may have lower limits.
+                batches += [checked(b.manifest, case.inputs) for case in array_cases(recorded.inputs, smaller)]
+        if not batches:
+            raise InputError("the second bundle takes none of the first one's recorded inputs; give --inputs")
+        return batches
+    if smaller.kind == "encoder" and inputs.suffix.lower() != ".npz":
+        length = min(a.vocabulary.max_length, b.vocabulary.max_length, _PIECE)
+        rows = read_sequences(inputs, (a if a.tokenizer else b).vocabulary, length)
+        cases = [Case("text", inputs={"tokens": np.array([ids])}) for ids in rows]
+    else:
+        cases = array_cases(read_inputs(inputs, smaller), smaller)
+    return [checked(b.manifest, checked(a.manifest, case.inputs)) for case in cases]
+
+
+def _generators(
+    engines: list[Engine], sequences: list[tuple[list[int], list[int] | None]], progress: Progress
+) -> dict[str, Any]:
+    rows: list[np.ndarray] = []
+    for done, (ids, source) in enumerate(sequences):
+        progress("Running both bundles", done, len(sequences))
+        rows += _distributions(*(engine.logits(ids, source) for engine in engines))
+    return _means(rows)
+
+
+def _stateless(engines: list[Engine], batches: list[Arrays], progress: Progress) -> dict[str, Any]:
+    rows: list[np.ndarray] = []
+    errors: dict[str, float] = {}
+    for done, arrays in enumerate(batches):
+        progress("Running both bundles", done, len(batches))
+        theirs, ours = (engine.run(arrays) for engine in engines)
+        for name in theirs:
+            if theirs[name].shape != ours[name].shape:
+                raise InputError(f"the bundles give {name} in different shapes, so it cannot be compared")
+            _require_numbers(theirs[name], ours[name])
+            with np.errstate(invalid="ignore"):
+                error = tensor_error(theirs[name].astype(float), ours[name].astype(float))
+            errors[name] = max(errors.get(name, 0.0), error)
+            if name in ("scores", "logits") and theirs[name].ndim > 1 and theirs[name].shape[-1] > 1:
+                rows += _distributions(*(x[name].reshape(-1, x[name].shape[-1]) for x in (theirs, ours)))
+    return _means(rows) | {"output_error": {name: x if np.isfinite(x) else None for name, x in errors.items()}}
+
+
+def _distributions(theirs: np.ndarray, ours: np.ndarray) -> Iterator[np.ndarray]:
+    """Each row's KL over all classes, and whether both choose the same one."""
+    _require_numbers(theirs, ours)
+    for start in range(0, len(theirs), _ROWS_AT_ONCE):
+        logits = [x[start : start + _ROWS_AT_ONCE].astype(float) for x in (theirs, ours)]
+        p, q = (np.maximum(x - log_sum_exp(x), _LEAST_LOGPROB) for x in logits)
+        yield np.column_stack([divergence(np.exp(p), q - p), p.argmax(1) == q.argmax(1)])
+
+
+def _require_numbers(*results: np.ndarray) -> None:
+    for which, values in zip(("first", "second"), results, strict=True):
+        if np.isnan(values).any():
+            raise BackendError(f"the {which} bundle gives NaN; check the inputs, and run `mdha verify` on it")
+
+
+def _means(rows: list[np.ndarray]) -> dict[str, Any]:
+    if not rows:
+        return {"kl": None, "worst_kl": None, "top1_agreement": None, "positions": 0}
+    kl, agrees = np.concatenate(rows).T
+    figures = {"kl": kl.mean(), "worst_kl": kl.max(), "top1_agreement": agrees.mean()}
+    return {name: float(value) for name, value in figures.items()} | {"positions": len(kl)}
