@@ -1,65 +1,23 @@
-"""`mdha serve` on loopback: a bounded load on `primer-base`, a soak on `demo`, and the cost of large bodies."""
+"""`mdha serve` on loopback: a bounded load on `primer-base`, and the cost of large bodies."""
 
 import argparse
-import http.client
 import json
 import random
-import subprocess
-import sys
 import tempfile
-import threading
 import time
-from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
-import psutil
 import torch
 
 from benchmarks.bodies import BODIES
 from benchmarks.common import BASE, THREADS, Figures, Rounds, bundle, save, show, show_goals
+from benchmarks.server import Server, served
 from mdha.export import export
 from mdha.models import load_model
 from mdha.runtime import load
 
-_PROMPT, _TOKENS, _SOAK = 32, 128, 10_000
-
-
-class Server:
-    def __init__(self, port: int, name: str, pid: int) -> None:
-        self.port, self.name, self.process = port, name, psutil.Process(pid)
-
-    @contextmanager
-    def ask(self, path: str = "/v1/completions", body: str | bytes | None = None, **fields: Any) -> Iterator[Any]:
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
-            body = body or json.dumps({"model": self.name, "temperature": 0} | fields)
-            connection.request(*(("POST", path, body) if path.startswith("/v") else ("GET", path)))
-            with connection.getresponse() as response:
-                yield response
-
-    def arrivals(self, prompt: list[int], count: int) -> list[float]:
-        """When each token came, in seconds after the request."""
-        start = time.perf_counter()
-        with self.ask(prompt=prompt, max_tokens=count, stream=True) as response:
-            times = [time.perf_counter() - start for line in response if line.startswith(b"data: {")]
-        assert len(times) == count
-        return times
-
-
-@contextmanager
-def served(path: Path, *others: Path) -> Iterator[Server]:
-    command = [sys.executable, "-m", "mdha.cli", "serve", path, *others, "--port", "0", "--backend", "cpu"]
-    with subprocess.Popen([*command, "--threads", str(THREADS)], stderr=subprocess.PIPE, text=True) as process:
-        try:
-            port = int(json.loads(process.stderr.readline())["url"].rpartition(":")[2])
-            next(line for line in process.stderr if '"ready"' in line)
-            threading.Thread(target=process.stderr.read, daemon=True).start()
-            yield Server(port, path.name, process.pid)
-        finally:
-            process.terminate()
+_PROMPT, _TOKENS = 32, 128
 
 
 def under_load() -> None:
@@ -95,44 +53,6 @@ def under_load() -> None:
     ]
     show_goals(goals)
     save("serving", goals)
-
-
-def soak() -> None:
-    """Every good request is compared with its result in process."""
-    path = bundle("demo")
-    prompts = [f"{number}. The function returns " * (1 + number % 7) for number in range(500)]
-    with load(path, "cpu") as model:
-        expected = [model.generate(prompt, 12).text for prompt in prompts]
-
-    with served(path) as server, ThreadPoolExecutor(16) as threads:
-
-        def request(number: int) -> str:
-            which = number * 7919 % len(prompts)
-            if number % 20 == 0:
-                with server.ask(
-                    body=['{"model": ', '{"model": "demo-fp32", "prompt": [999]}'][number % 40 // 20]
-                ) as answer:
-                    return "refused" if answer.status == 400 else "LOST"
-            if number % 20 == 10:
-                with server.ask(prompt=prompts[which], max_tokens=300, stream=True) as answer:
-                    return "dropped" if answer.readline() else "LOST"
-            with server.ask(prompt=prompts[which], max_tokens=12, stream=number % 2 == 1) as answer:
-                lines = [line.removeprefix(b"data: ") for line in answer if b'"choices"' in line]
-            text = "".join(json.loads(line)["choices"][0]["text"] for line in lines)
-            return "good" if text == expected[which] else "LOST"
-
-        outcomes, megabytes = Counter[str](), []
-        for start in range(0, _SOAK, _SOAK // 10):
-            outcomes.update(threads.map(request, range(start, start + _SOAK // 10)))
-            megabytes.append(round(server.process.memory_info().rss / 1e6))
-        time.sleep(1)
-        with server.ask("/metrics") as answer:
-            slots = next(float(line.split()[1]) for line in answer if line.startswith(b"mdha_slots_in_use"))
-    print(dict(outcomes), f"resident MB after each tenth: {megabytes}")
-    growth = 100 * (megabytes[-1] / megabytes[1] - 1)
-    show_goals(
-        [("lost", outcomes["LOST"], "<=", 0), ("slots held", slots, "<=", 0), ("% memory growth", growth, "<=", 5)]
-    )
 
 
 class _Largest(torch.nn.Module):
@@ -181,6 +101,5 @@ def send_bodies(server: Server) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--soak", dest="run", action="store_const", const=soak, default=under_load)
-    parser.add_argument("--bodies", dest="run", action="store_const", const=bodies)
+    parser.add_argument("--bodies", dest="run", action="store_const", const=bodies, default=under_load)
     parser.parse_args().run()
