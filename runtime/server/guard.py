@@ -105,6 +105,7 @@ class Guard:
                 metrics.model_errors.labels(model, facts["error"]).inc()
         if (worker := exchange.lease.worker) is not None:
             facts.update(fingerprint=worker.fingerprint, label=worker.label)
+            exchange.lease.worker = None  # An idle connection keeps its last request.
         if route not in _OPEN | {"/metrics"}:
             log("request", route=route, status=status, ms=round(1000 * seconds, 1), **facts)
 

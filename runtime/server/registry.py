@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import time
+import weakref
 from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
@@ -60,7 +61,6 @@ class Registry:
             else:
                 self.metrics.reloads.labels(name, "done").inc()
                 log("reloaded", **self.workers[name].facts)
-        gc.collect()
 
     def _replace(self, name: str) -> None:
         old, bundle = self.workers[name], _opened(name, self._paths[name])
@@ -73,7 +73,7 @@ class Registry:
         except BaseException:
             new.close()
             raise
-        retiring = self._retiring[old] = threading.Thread(target=self._retire, args=[old], name="mdha-retire")
+        retiring = self._retiring[old] = threading.Thread(target=self._retire, args=[weakref.ref(old)])
         self.workers[name], self.bundles[name] = new, bundle
         retiring.start()
 
@@ -84,11 +84,16 @@ class Registry:
             check(backend, load_cases(bundle), report)
         report.require("; run `mdha verify` on it")
 
-    def _retire(self, worker: Worker) -> None:
+    def _retire(self, reference: weakref.ref[Worker]) -> None:
+        """A thread keeps its arguments alive, hence the weak reference."""
+        worker = reference()
+        assert worker is not None
         self.leases.wait_until_unused(worker, self.settings.drain_seconds)
         worker.close()
         del self._retiring[worker]
         log("unloaded", **worker.facts)
+        del worker
+        gc.collect()  # Closing freed the weights and state. Finished requests' cycles still reach the tokenizer.
 
     def _started(self, name: str, bundle: Bundle) -> Worker:
         settings = self.settings

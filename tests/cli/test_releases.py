@@ -99,7 +99,7 @@ def test_the_fingerprint_follows_what_determines_results_and_nothing_else(tiny, 
 
 
 def test_a_released_bundle_keeps_its_fingerprint():
-    assert open_bundle(RELEASED).fingerprint == "PINNED"
+    assert open_bundle(RELEASED).fingerprint == "75c9d3e904e9"
 
 
 def test_compare_gives_the_source_models_kl_and_agreement(tiny, other, tmp_path, capsys):

@@ -42,7 +42,8 @@ def answers(tiny, second):
         with load(bundle.path, "cpu", threads=1) as model:
             return bundle.report.fingerprint, model.generate(BODY["prompt"], 8).token_ids
 
-    assert (old := of(tiny))[1] != (new := of(second))[1]
+    old, new = of(tiny), of(second)
+    assert old[1] != new[1]
     return old, new
 
 
