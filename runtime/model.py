@@ -5,7 +5,7 @@ from collections import abc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from .backends.base import Backend
 from .bundle.files import Bundle, open_bundle
 from .engine.engine import Engine
 from .engine.request import FinishReason, Request, Update
-from .engine.sampler import SamplingParams
+from .engine.sampler import Options, SamplingParams
 from .state.slots import Slot
 
 Prompt = str | abc.Sequence[int] | np.ndarray
@@ -124,20 +124,40 @@ class Model(_Closing):
         """float32 [len(ids), vocab] for one list of token ids."""
         return self.engine.logits(ids, source)
 
-    def generate(self, prompt: Prompt, max_tokens: int = 64, **options: Any) -> Completion:
-        """Continues `prompt`, or for an encoder-decoder decodes from it. `options` are those of `SamplingParams`.
+    def score(self, sequences: Iterable[Prompt], *, source: Prompt | None = None) -> list[np.ndarray]:
+        """float32 [len - 1] for each: the log-probability of every token after the first.
+
+        What sequences have in common at their start is computed once.
+        """
+        if isinstance(sequences, str):
+            raise InputError("score takes a list of sequences; for one, pass [text]")
+        scores = self.engine.score(sequences, source)
+        results: list[np.ndarray] = []
+        try:
+            results.extend(scores)
+        except InputError as error:
+            error.args = (f"sequence {len(results)}: {error}",)
+            raise
+        return results
+
+    def generate(self, prompt: Prompt, max_tokens: int = 64, **options: Unpack[Options]) -> Completion:
+        """Continues `prompt`, or for an encoder-decoder decodes from it.
 
         It ends with "stop" at an end-of-text token or before a `stop` string, and with "length" after
         `max_tokens` or at the bundle's length limit.
         """
-        return self.generate_batch([prompt], max_tokens, **options)[0]
+        return self._complete([self.engine.request(prompt, SamplingParams.of(max_tokens, options))])[0]
 
-    def generate_batch(self, prompts: Iterable[Prompt], max_tokens: int = 64, **options: Any) -> list[Completion]:
-        """What `generate` gives for each prompt, decoded together."""
+    def generate_batch(
+        self, prompts: Iterable[Prompt], max_tokens: int = 64, **options: Unpack[Options]
+    ) -> list[Completion]:
+        """What `generate` gives for each prompt, decoded together. With `n`, each prompt has that many in a row."""
         if isinstance(prompts, str):
             raise InputError("generate_batch takes a list of prompts; for one prompt use generate")
         params = SamplingParams.of(max_tokens, options)
-        requests = [self.engine.request(prompt, params) for prompt in prompts]
+        return self._complete(self.engine.requests(map(self.engine.prompt_ids, prompts), params))
+
+    def _complete(self, requests: list[Request]) -> list[Completion]:
         updates: dict[Request, list[Update]] = {request: [] for request in requests}
         for request, update in self.engine.follow(requests):
             updates[request].append(update)
@@ -150,7 +170,7 @@ class Model(_Closing):
             for request, received in updates.items()
         ]
 
-    def stream(self, prompt: Prompt, max_tokens: int = 64, **options: Any) -> Iterator[Any]:
+    def stream(self, prompt: Prompt, max_tokens: int = 64, **options: Unpack[Options]) -> Iterator[Any]:
         """Yields `generate`'s text as it is decoded, in whole characters. Without a tokenizer it yields ids."""
         updates = self.engine.follow([self.engine.request(prompt, SamplingParams.of(max_tokens, options))])
         if self.engine.tokenizer is None:

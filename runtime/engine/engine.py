@@ -4,8 +4,8 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterator
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,13 +20,17 @@ from ..state.pool import Pool
 from ..state.prefix_cache import PrefixCache
 from ..state.slots import Feed, Slot
 from ..text.detokenizer import TextStream
+from ..text.grammar import Grammars
+from ..text.spelling import Spelling
 from ..text.tokenizer import ContextLengthError, Vocabulary, open_tokenizer
 from .request import Request, Update
 from .sampler import NonFiniteError, SamplingParams, ids_without_text
 from .scheduler import Scheduler
+from .sharing import share_prefixes
 from .speculation import MAX_DRAFT
 
 _CLOSED = "the model is closed; load it again"
+_SCORED_AT_ONCE = 512
 
 
 class Stats(NamedTuple):
@@ -55,7 +59,8 @@ class Engine:
         self.vocabulary = Vocabulary(self.manifest.vocab_size, length, self.tokenizer)
         self._sources = Vocabulary((text and text.source_vocab_size) or self.vocabulary.size, length, self.tokenizer)
         if self.manifest.generates:
-            self._banned = ids_without_text(self.tokenizer, self.vocabulary.size, text.eos_ids if text else ())
+            self._eos_ids = text.eos_ids if text else []
+            self._banned = ids_without_text(self.tokenizer, self.vocabulary.size, self._eos_ids)
             # An encoder-decoder's state depends on its source, so its prefixes are never shared.
             cached = prefix_cache_bytes if self.manifest.kind == "decoder" else 0
             try:
@@ -129,27 +134,99 @@ class Engine:
 
     # Generation
 
+    @cached_property
+    def spelling(self) -> Spelling:
+        return Spelling(self.tokenizer)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        if self.tokenizer is None:
+            raise InputError("this bundle has no tokenizer, so its output cannot follow a json_schema or regex")
+        return Grammars(self.spelling, self.vocabulary.size, self._eos_ids)
+
+    def prompt_ids(self, prompt: Any, add_special_tokens: bool = True) -> list[int]:
+        """An encoder-decoder's prompt is its source."""
+        vocabulary = self._sources if self.manifest.kind == "encoder_decoder" else self.vocabulary
+        return vocabulary.ids(prompt, add_special_tokens)
+
     def request(self, prompt: Any, params: SamplingParams, add_special_tokens: bool = True) -> Request:
-        """Checks and tokenizes a prompt. It never waits for a step."""
-        limit, tokens = self.pool.max_length, self.manifest.text
-        assert tokens is not None
-        source, context = None, []
-        if self.manifest.kind == "encoder_decoder":
-            source, ids = self._sources.ids(prompt, add_special_tokens), [tokens.start_id or 0]
-        else:
-            ids = context = self.vocabulary.ids(prompt, add_special_tokens)
-        if len(ids) == limit and params.max_tokens:
-            message = f"the prompt fills this bundle's limit of {limit} tokens; shorten it to generate"
-            raise ContextLengthError(message, limit)
+        self.require_generator()
+        if params.n > 1:
+            raise InputError("this call gives one result; for n of them use generate_batch([prompt], n=...)")
+        return self.requests([self.prompt_ids(prompt, add_special_tokens)], params)[0]
+
+    def requests(self, prompts: Iterable[list[int]], params: SamplingParams) -> list[Request]:
+        """`n` for each prompt, which `prompt_ids` has checked. Submit them together. It never waits for a step."""
+        self._check(params)
+        limit, text, requests = self.pool.max_length, self.manifest.text, list[Request]()
+        assert text is not None
+        eos_ids = frozenset(() if params.ignore_eos and not params.constrained else self._eos_ids)
+        grammar = cache(lambda opens: self._grammars.compile(params.json_schema, params.regex, opens))
+        for prompt in prompts:
+            source, ids, context = None, prompt, prompt
+            if self.manifest.kind == "encoder_decoder":
+                source, ids, context = prompt, [text.start_id or 0], []
+            if len(ids) == limit and params.max_tokens:
+                message = f"the prompt fills this bundle's limit of {limit} tokens; shorten it to generate"
+                raise ContextLengthError(message, limit)
+            room = min(params.max_tokens, limit - len(ids))
+            stream = partial(TextStream, self.tokenizer, context, params.stop) if self.tokenizer and room else None
+            first, *others = group = [
+                Request(ids, source, params, room, eos_ids, stream, banned=self._banned, rank=rank)
+                for rank in range(params.n)
+            ]
+            for request in group if params.constrained else ():
+                request.grammar = grammar(self.spelling.opens_text(context)).copy()
+            if params.num_beams > 1:
+                first.runners_up = others
+                for other in others:
+                    other.leader = first
+            elif others and not first.scores:
+                share_prefixes(group)
+            requests += group
+        if requests and requests[0].scores and params.num_beams == 1:
+            share_prefixes(requests)
+        return requests
+
+    def _check(self, params: SamplingParams) -> None:
+        self.require_generator()
+        size = self.vocabulary.size
         if params.stop and self.tokenizer is None:
             raise InputError("this bundle has no tokenizer, so stop strings cannot be matched")
-        text = partial(TextStream, self.tokenizer, context, params.stop) if self.tokenizer else None
-        room = min(params.max_tokens, limit - len(ids))
-        return Request(ids, source, params, room, frozenset(tokens.eos_ids), text, banned=self._banned)
+        if outside := [token for token in params.logit_bias or () if not 0 <= token < size]:
+            raise InputError(f"logit_bias has the id {outside[0]}, outside the vocabulary; ids are 0 to {size - 1}")
+        if params.num_beams > self.max_slots:
+            raise InputError(
+                f"num_beams is {params.num_beams}, but there is room for {self.max_slots} sequences; "
+                "use fewer, or load with more state_bytes"
+            )
+        if params.echo and (self.manifest.kind == "encoder_decoder" or params.num_beams > 1):
+            raise InputError("echo goes with neither an encoder-decoder nor beam search")
 
-    def submit(self, request: Request) -> None:
-        """Queues it, without waiting for a step. Its listener hears of each token, and of its end."""
-        self.scheduler.submit(request)
+    def score(self, sequences: Iterable[Any], source: Any = None) -> Iterator[np.ndarray]:
+        """The log-probabilities of each sequence's tokens after the first, in order. It reads a few hundred ahead,
+        and what those share is computed once. An error comes after the results of the sequences before its own.
+        """
+        return self._score(iter(sequences), self._source_ids(source))
+
+    def _score(self, remaining: Iterator[Any], source: list[int] | None) -> Iterator[np.ndarray]:
+        params, failure = SamplingParams(0, logprobs=0, echo=True), None
+        while failure is None:
+            requests = []
+            try:
+                for sequence in itertools.islice(remaining, _SCORED_AT_ONCE):
+                    requests.append(Request(self.vocabulary.ids(sequence), source, params, 0, frozenset(), None))
+            except InputError as error:
+                failure = error
+            if not requests and failure is None:
+                return
+            share_prefixes(requests)
+            yield from (request.prompt_logprobs for request, _ in self.follow(requests))
+        raise failure
+
+    def submit(self, *requests: Request) -> None:
+        """Queues them, without waiting for a step. A request's listener hears of each token, and of its end."""
+        self.scheduler.submit(*requests)
 
     def cancel(self, request: Request) -> None:
         """Never waits. The next tick frees the slot."""
@@ -168,8 +245,7 @@ class Engine:
     def follow(self, requests: list[Request]) -> Iterator[tuple[Request, Update]]:
         """Submits the requests, and yields all of each one's updates in turn. Other threads' ticks move them on too."""
         try:
-            for request in requests:
-                self.submit(request)
+            self.submit(*requests)
             for request in requests:
                 for seen in itertools.count():
                     while len(request.updates) == seen:
@@ -188,13 +264,16 @@ class Engine:
 
     def open(self, source: Any = None) -> Slot:
         """An empty sequence. An encoder-decoder needs the `source` that it decodes from."""
-        pool = self.pool
-        if (source is None) == (self.manifest.kind == "encoder_decoder"):
-            raise InputError("pass source= for an encoder-decoder, and only for one")
-        ids = None if source is None else self._sources.ids(source)
+        ids = self._source_ids(source)
         with self._lock:
             self._wait_for_a_slot()
-            return pool.acquire(ids)
+            return self.pool.acquire(ids)
+
+    def _source_ids(self, source: Any) -> list[int] | None:
+        self.require_generator()
+        if (source is None) == (self.manifest.kind == "encoder_decoder"):
+            raise InputError("pass source= for an encoder-decoder, and only for one")
+        return None if source is None else self._sources.ids(source)
 
     def fork(self, slot: Slot) -> Slot:
         with self._lock:

@@ -6,9 +6,14 @@ from typing import Literal
 
 import numpy as np
 
+from mdha.errors import InputError
+
 from ..state.shortlist import Row
+from ..state.slots import Bookmark, Feed
 from ..text.detokenizer import TextStream
-from .sampler import Sampler, SamplingParams
+from ..text.grammar import Grammar
+from .penalties import penalised
+from .sampler import Sampler, SamplingParams, not_finite
 
 FinishReason = Literal["stop", "length"]
 
@@ -42,39 +47,107 @@ class Request:
     """Called on whichever thread runs the scheduler. It must not block."""
     banned: np.ndarray | None = None
     """True for the ids that it must never choose."""
+    grammar: Grammar | None = None
+    rank: int = 0
+    """Which of its prompt's `n` requests it is."""
     updates: list[Update] = field(default_factory=list)
     """All that has happened. The fields below follow from it."""
     generated: list[int] = field(default_factory=list)
     done: bool = False
     cached_tokens: int = 0
+    queued: bool = False
     cancelled: bool = False
 
+    leader: "Request | None" = field(default=None, repr=False)
+    """It waits for this one, which computes its first `shared` tokens or runs its beam search."""
+    shared: int = 0
+    bookmark: Bookmark | None = None
+    """The leader's state after them."""
+    followers: "list[Request]" = field(default_factory=list, repr=False)
+    """Those that still wait for a part of this prompt. The one that shares least is last."""
+    runners_up: "list[Request]" = field(default_factory=list, repr=False)
+    """Those that get the other results of its beam search."""
+
     def __post_init__(self) -> None:
-        self._sampler = Sampler(self.settings, self.banned)
+        self._sampler = Sampler(self.settings, self.banned, self.rank)
         self._text = self.open_text() if self.open_text else None
+        self.scores = self.settings.echo and self.settings.logprobs is not None
+        scored = (len(self.prompt) - 1) * self.scores
+        self.prompt_logprobs = np.empty(scored, np.float32)
+        """If it `scores`: of each prompt token after the first. They are complete before the first update."""
+        self.prompt_alternatives: list[dict[int, float]] = [{}] * scored
+
+    @property
+    def open(self) -> bool:
+        return not (self.done or self.cancelled)
+
+    @property
+    def prompt_tokens(self) -> int:
+        """As usage counts them: once for all the `n` requests of a prompt."""
+        return 0 if self.rank else len(self.source or self.prompt)
+
+    def record_scores(self, start: int, feed: Feed) -> None:
+        """Of a step that fed the prompt from `start` on. Doing it again does no harm."""
+        assert feed.logprobs is not None
+        found = feed.logprobs[: len(self.prompt_logprobs) - start]
+        if np.isnan(found).any():
+            raise not_finite()
+        self.prompt_logprobs[start : start + len(found)] = found
+        for index in range(len(found) if self.settings.logprobs else 0):
+            self.prompt_alternatives[start + index] = self._sampler.logprobs(feed.rows[index])[1]
 
     def choose(self, logits: Sequence[Row] | np.ndarray, draft: Sequence[int] = ()) -> list[Update]:
         """A token from each row of `logits`, for as long as they are those of the `draft`. It changes nothing."""
         chosen: list[Update] = []
         for index in range(len(draft) + 1):
-            row = logits[index]
+            row, before = logits[index], [*self.generated, *draft[:index]] if index else self.generated
             try:
-                update = Update(token := self._sampler(row, len(self.generated) + index))
-                if self.settings.logprobs is not None:
-                    update.logprob, update.alternatives = self._sampler.logprobs(row, token)
+                token = self._sampler(self.adjusted(row, before) if self.settings.changes_logits else row, len(before))
+                update = self.update_for(token, row, before)
             except Exception as error:  # It ends this request, and no other.
                 return [*chosen, Update(error=error)]
             chosen.append(update)
-            if index < len(draft) and token != draft[index]:
+            if index < len(draft) and (token != draft[index] or update.last):
                 break
         return chosen
 
+    def adjusted(self, row: Row, before: list[int]) -> np.ndarray:
+        """The logits that follow the generated tokens `before`, as the options leave them."""
+        assert isinstance(row, np.ndarray)
+        if not np.isfinite(row.max()):
+            raise not_finite()
+        logits = penalised(row, self.settings, self.prompt, before)
+        if self.banned is not None:
+            logits[self.banned] = -np.inf
+        if self.grammar is not None:
+            logits[~self.grammar.allowed(before)] = -np.inf
+        if logits.max() == -np.inf:
+            raise InputError("logit_bias, json_schema and regex leave no token that the model can give")
+        return logits
+
+    def update_for(self, token: int, row: Row, before: list[int]) -> Update:
+        if self.grammar is not None and not self.grammar.takes(before, token):
+            return Update(finish_reason="stop")
+        update = Update(token)
+        if self.grammar is not None and self.grammar.ends([*before, token]):
+            update.finish_reason = "stop"
+        if self.settings.logprobs is not None:
+            update.logprob, update.alternatives = self._sampler.logprobs(row, token)
+        return update
+
+    def ends_with(self, tokens: list[int]) -> bool:
+        """Whether it would end, had it generated `tokens`."""
+        if tokens[-1] in self.eos_ids or len(tokens) == self.room:
+            return True
+        return bool(self.settings.stop and self._text and self._text.would_stop(tokens[len(self.generated) :]))
+
     def accept(self, update: Update) -> None:
         """Adds a chosen token's text and whether it is the last, and tells the listener."""
-        if update.token is not None:
+        if update.error is None:
             try:
-                self._describe(update, update.token)
-                self.generated.append(update.token)
+                self._describe(update)
+                if update.token is not None:
+                    self.generated.append(update.token)
             except Exception as error:
                 update = Update(error=error)
         self.updates.append(update)
@@ -91,12 +164,14 @@ class Request:
             for token in self.generated:
                 self._text.push(token)
 
-    def _describe(self, update: Update, token: int) -> None:
-        ended, text = token in self.eos_ids, self._text
-        if text is not None and not ended:
+    def _describe(self, update: Update) -> None:
+        token, text, ended = update.token, self._text, update.finish_reason == "stop"
+        if token in self.eos_ids:
+            ended = True
+        elif text is not None and token is not None:
             update.text = text.push(token)
-            ended = text.stopped
-        if ended or len(self.generated) + 1 == self.room:
+            ended = ended or text.stopped
+        if ended or len(self.generated) + 1 >= self.room:
             if text is not None:
                 update.text += text.flush()
                 ended = ended or text.stopped

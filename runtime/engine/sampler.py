@@ -2,10 +2,11 @@
 
 import math
 import secrets
-from collections.abc import Collection
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -14,11 +15,35 @@ from mdha.errors import BackendError, InputError
 
 from ..state.shortlist import Row, Shortlist, log_sum_exp
 
-MAX_STOP_STRINGS, MAX_STOP_LENGTH = 16, 1024
+MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_CHOICES = 16, 1024, 128
 
 
 class NonFiniteError(BackendError):
     """A model's result holds NaN or infinity."""
+
+
+def not_finite() -> NonFiniteError:
+    return NonFiniteError("the model's logits are not finite; run `mdha verify`, or use a wider precision")
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `Model.generate`: the fields of `SamplingParams` that its result has a place for."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float
+    min_p: float
+    seed: int | None
+    stop: str | Sequence[str] | None
+    n: int
+    num_beams: int
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+    ignore_eos: bool
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
 
 
 @dataclass(frozen=True)
@@ -35,20 +60,41 @@ class SamplingParams:
     """Also given as None, one string or a list."""
     logprobs: int | None = None
     """Report each token's log-probability, and this many of the likeliest alternatives."""
+    echo: bool = False
+    """With `logprobs`, report those of the prompt too."""
+    n: int = 1
+    """How many results each prompt gets."""
+    num_beams: int = 1
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    ignore_eos: bool = False
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
 
     @classmethod
-    def of(cls, max_tokens: int, options: dict[str, Any]) -> Self:
-        """From the keyword arguments of `Model.generate`, whose result has no place for log-probabilities."""
-        known = [field.name for field in fields(cls) if field.name != "logprobs"]
+    def of(cls, max_tokens: int, options: Mapping[str, Any]) -> Self:
+        known = Options.__annotations__
         if unknown := options.keys() - known:
             raise TypeError(f"there is no generation option {min(unknown)!r}; choose from {', '.join(known)}")
         return cls(max_tokens, **options)
 
     @property
+    def constrained(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
+
+    @cached_property
+    def changes_logits(self) -> bool:
+        penalises = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        return bool(penalises or self.logit_bias or self.constrained)
+
+    @cached_property
     def top(self) -> int | None:
         """How many of the likeliest ids decide a choice and its report. None if any id may."""
         count = self.top_k if self.temperature else 1
-        return max(count, self.logprobs or 0) if count else None
+        return max(count, self.logprobs or 0) if count and self.num_beams == 1 and not self.changes_logits else None
 
     def __post_init__(self) -> None:
         stop: Any = () if self.stop is None else self.stop
@@ -62,6 +108,12 @@ class SamplingParams:
         require("max_tokens", Integral, 0, math.inf, "a whole number, 0 or more")
         require("temperature", Real, 0, 1e6, "a number from 0 (greedy) to 1e6")
         require("top_p", Real, 0, 1, "from 0 to 1")
+        require("min_p", Real, 0, 1, "from 0 to 1")
+        require("repetition_penalty", Real, 1e-3, 1e3, "from 0.001 to 1000, where 1 changes nothing")
+        for name in ("presence_penalty", "frequency_penalty"):
+            require(name, Real, -2, 2, "from -2 to 2")
+        for name in ("n", "num_beams"):
+            require(name, Integral, 1, MAX_CHOICES, f"a whole number from 1 to {MAX_CHOICES}")
         if self.top_k is not None:
             require("top_k", Integral, 0, math.inf, "a whole number, 0 (no limit) or more")
         if self.seed is not None:
@@ -70,16 +122,42 @@ class SamplingParams:
             isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop
         ):
             raise InputError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
+        if not isinstance(self.ignore_eos, bool | np.bool_):
+            raise InputError(f"ignore_eos must be true or false, not {self.ignore_eos!r:.40}")
+        if self.regex is not None and (self.json_schema is not None or not isinstance(self.regex, str)):
+            raise InputError("regex must be a string, and cannot go with a JSON schema")
+        if self.num_beams > 1 and (self.temperature or self.n > self.num_beams):
+            raise InputError("beam search needs a temperature of 0, and an n of at most num_beams")
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
+
+
+def _checked_bias(given: Any) -> dict[int, float]:
+    """JSON spells the ids as strings."""
+    wanted = "logit_bias must map token ids to numbers from -1e6 to 1e6, or to -inf"
+    if not isinstance(given, Mapping):
+        raise InputError(f"{wanted}, not be a {type(given).__name__}")
+    for token, bias in given.items():
+        is_id = token.isdecimal() and len(token) < 19 if isinstance(token, str) else isinstance(token, Integral)
+        if (
+            not is_id
+            or isinstance(bias, bool)
+            or not isinstance(bias, Real)
+            or not (abs(bias) <= 1e6 or bias == -math.inf)
+        ):
+            raise InputError(f"{wanted}, not {token!r:.40} to {bias!r:.40}")
+    return {int(token): float(bias) for token, bias in given.items()}
 
 
 class Sampler:
     """One request's choices. Each place has its own random number, so a seed means the same in any batch, and a
-    choice that is made again comes out the same. `banned` is True for the ids that it never chooses.
+    choice that is made again comes out the same. `banned` is True for the ids that it never chooses, and `rank` tells
+    the `n` requests of one prompt apart.
     """
 
-    def __init__(self, settings: SamplingParams, banned: np.ndarray | None = None) -> None:
+    def __init__(self, settings: SamplingParams, banned: np.ndarray | None = None, rank: int = 0) -> None:
         self._settings, self._banned, self._draws = settings, banned, np.empty(0)
-        self._seed = secrets.randbits(128) if settings.seed is None else int(settings.seed) % 2**64
+        self._seed = secrets.randbits(128) if settings.seed is None else int(settings.seed) % 2**64 + (rank << 64)
 
     def __call__(self, row: Row, place: int) -> int:
         """The token that follows `place` generated ones. Of ids with equal logits, the lowest comes first."""
@@ -101,7 +179,7 @@ class Sampler:
             logits = np.where(banned, -np.inf, logits)
             best = int(logits.argmax())
         if not math.isfinite(logits.item(best)):
-            raise NonFiniteError("the model's logits are not finite; run `mdha verify`, or use a wider precision")
+            raise not_finite()
         if settings.temperature == 0:
             return best
         ids = np.arange(len(logits))
@@ -116,20 +194,22 @@ class Sampler:
             order = order[np.argsort(-weights[order], kind="stable")]
             order = order[: np.searchsorted(weights[order].cumsum(), settings.top_p * total) + 1]
             ids, weights = ids[order], weights[order]
+        if settings.min_p:  # The likeliest token weighs 1.
+            ids, weights = ids[weights >= settings.min_p], weights[weights >= settings.min_p]
         edges = weights.cumsum()
         if place >= len(self._draws):
             self._draws = np.random.default_rng(self._seed).random(2 * place + 64)
         return int(ids[np.searchsorted(edges, self._draws[place] * edges[-1], side="right")])
 
-    def logprobs(self, row: Row, token: int) -> tuple[float, dict[int, float]]:
-        """The model's own, of `token` and of the likeliest ids that could have been chosen."""
+    def logprobs(self, row: Row, token: int | None = None) -> tuple[float | None, dict[int, float]]:
+        """The model's own, of a chosen `token` and of the likeliest ids that are not banned."""
         ids, logits, banned = self._by_id(row)
         ids = np.arange(len(logits)) if ids is None else ids
         total = row.total if isinstance(row, Shortlist) else float(log_sum_exp(logits)[0])
         allowed = logits if banned is None else np.where(banned, -np.inf, logits)
         others = sorted(_top(allowed, min(self._settings.logprobs or 0, len(logits))), key=lambda i: -allowed[i])
         alternatives = {int(ids[i]): float(logits[i]) - total for i in others if banned is None or not banned[i]}
-        return float(logits[np.searchsorted(ids, token)]) - total, alternatives
+        return None if token is None else float(logits[np.searchsorted(ids, token)]) - total, alternatives
 
 
 def _top(logits: np.ndarray, count: int) -> np.ndarray:

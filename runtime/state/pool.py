@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from .dense_step import DenseStep
 from .memory import View, dense
 from .packed_step import PackedStep
 from .shortlist import Row, log_sum_exp
-from .slots import PARKED, Feed, Mark, Slot
+from .slots import PARKED, Bookmark, Feed, Mark, Slot
 
 Outputs = dict[str, np.ndarray]
 
@@ -87,13 +88,35 @@ class Pool:
                 memory.upload(state.used(slot), state.stored(np.stack([encoded[x.name][0] for x in state.specs])))
         return self._register(slot)
 
-    def fork(self, parent: Slot) -> Slot:
-        """Another slot, with a copy of the rows that `parent` uses."""
+    def fork(self, parent: Slot, at: Bookmark | None = None) -> Slot:
+        """Another slot, with a copy of the rows that `parent` uses, or that it used `at` a place that it has passed."""
         slot = self._take(parent.source_length)
-        slot.mark = Mark(parent.length, 0)
+        source = parent if at is None else replace(parent, mark=Mark(at.length, 0))
+        self.copy(slot, source)
         for state in self.buffers.all:
-            self.backend.memory.copy(state.used(slot), state.used(parent))
+            if state.update == "constant":
+                self.backend.memory.copy(state.used(slot), state.used(parent))
+        if at is not None:
+            self.rewind(slot, at)
         return self._register(slot)
+
+    def copy(self, slot: Slot, source: Slot, start: int = 0) -> None:
+        """Makes `slot` the same sequence as `source`. Their first `start` tokens and their source are alike already."""
+        slot.mark = Mark(source.length, 0)
+        for state in self.buffers.all:
+            if state.update != "constant":
+                self.backend.memory.copy(state.used(slot, start), state.used(source, start))
+
+    def bookmark(self, slot: Slot) -> Bookmark:
+        download = self.backend.memory.download
+        return Bookmark(slot, slot.length, [download(state.used(slot)) for state in self.buffers.convolutions])
+
+    def rewind(self, slot: Slot, to: Bookmark) -> None:
+        """Takes back what `slot` was fed since. It copies no K/V."""
+        plane = 0 if slot.mark.plane else 1
+        for state, saved in zip(self.buffers.convolutions, to.convolutions, strict=True):
+            self.backend.memory.upload(state.rows(slot.index, plane), saved)
+        slot.mark = Mark(to.length, plane)
 
     def release(self, slot: Slot) -> None:
         """Safe from any thread. It touches no memory, so the neighbours' next step is a usual one."""

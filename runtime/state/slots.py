@@ -37,6 +37,14 @@ class Slot:
         return self.mark.length
 
 
+class Bookmark(NamedTuple):
+    """A place that a sequence has passed. It has no K/V, so it lasts while `slot` keeps its first `length` tokens."""
+
+    slot: Slot
+    length: int
+    convolutions: list[np.ndarray]
+
+
 @dataclass(eq=False, slots=True)
 class Feed:
     """One sequence's part of a step."""

@@ -22,30 +22,35 @@ class TextStream:
         try:
             text = self._stream.step(self._tokenizer, token)
         except Exception:  # Its "invalid prefix" has no class: a stray byte token spoilt characters that are out.
-            text = self._rest()
+            text = self._rest(self._ids)
             self._stream = DecodeStream(self._ids[self._decoded :], skip_special_tokens=True)
         if text is None:
             return ""
         if self._decoded == self._context:
-            text = self._rest()  # After a context that ends in U+FFFD, DecodeStream would repeat all of it.
+            text = self._rest(self._ids)  # After a context that ends in U+FFFD, DecodeStream would repeat all of it.
         self._decoded = len(self._ids)
         return self._release(text, final=False)
 
-    def flush(self) -> str:
-        return "" if self.stopped else self._release(self._rest(), final=True)
+    def would_stop(self, tokens: Sequence[int]) -> bool:
+        """Whether the text of `tokens`, pushed next, holds a stop string. It changes nothing."""
+        text = self._held + self._rest([*self._ids, *tokens])
+        return any(stop in text for stop in self._stop)
 
-    def _rest(self) -> str:
+    def flush(self) -> str:
+        return "" if self.stopped else self._release(self._rest(self._ids), final=True)
+
+    def _rest(self, ids: list[int]) -> str:
         """The text of the tokens that are not out yet. DecodeStream cannot be flushed."""
-        if self._decoded == len(self._ids):
+        if self._decoded == len(ids):
             return ""
         decode = self._tokenizer.decode
-        before, whole = decode(self._ids[: self._decoded]), decode(self._ids)
+        before, whole = decode(ids[: self._decoded]), decode(ids)
         if whole.startswith(before):
             return str(whole[len(before) :])
         if not before.endswith("\ufffd"):
-            return str(decode(self._ids[self._decoded :]))
+            return str(decode(ids[self._decoded :]))
         # The context ended in a part of a character, of up to three bytes.
-        starts = (decode(self._ids[: max(0, self._decoded - cut)]) for cut in range(4))
+        starts = (decode(ids[: max(0, self._decoded - cut)]) for cut in range(4))
         return str(whole[max(len(commonprefix([whole, start])) for start in starts) :])  # noqa: RUF071
 
     def _release(self, text: str, final: bool) -> str:

@@ -1,6 +1,7 @@
 """The bytes that a token adds to a text, which `tokenizers` has no call for."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 from tokenizers import Tokenizer
@@ -25,6 +26,10 @@ class Spelling:
 
     def is_text(self, token: int) -> bool:
         return token not in self._special
+
+    def opens_text(self, context: Sequence[int]) -> bool:
+        """Whether the token after `context` is the first of a text."""
+        return not any(map(self.is_text, context))
 
     def of(self, token: int, opens_text: bool) -> bytes:
         if self.tokenizer is None:
