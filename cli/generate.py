@@ -1,19 +1,17 @@
 """`mdha generate`: a prompt's continuation."""
 
+import json
 import sys
+from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .options import (
-    Backend,
-    BundlePath,
-    Device,
-    KVType,
-    Speculate,
-    Threads,
-    app,
-)
+from mdha._files import read_json
+from mdha.errors import InputError
+
+from .options import Backend, BundlePath, Device, KVType, Speculate, Threads, app
 from .terminal import say_backend
 
 
@@ -25,8 +23,18 @@ def generate(
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_k: int | None = None,
     top_p: float = 1.0,
+    min_p: float = 0.0,
     seed: int | None = None,
     stop: Annotated[list[str] | None, typer.Option(help="End before this text. Repeat it for several.")] = None,
+    n: Annotated[int, typer.Option("--n", "-n", help="How many results. Several are printed as JSON Lines.")] = 1,
+    num_beams: int = 1,
+    repetition_penalty: float = 1.0,
+    presence_penalty: float = 0.0,
+    frequency_penalty: float = 0.0,
+    logit_bias: Annotated[list[str] | None, typer.Option(metavar="ID=BIAS", help="Repeat it for several.")] = None,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on after an end-of-text token.")] = False,
+    json_schema: Annotated[str | None, typer.Option(metavar="FILE", help="A file, or the schema itself.")] = None,
+    regex: Annotated[str | None, typer.Option(help="The whole output matches it.")] = None,
     speculate: Speculate = False,
     kv_dtype: KVType = None,
     backend: Backend = "auto",
@@ -35,16 +43,44 @@ def generate(
 ) -> None:
     """Continue a prompt, printing the new text as it is decoded."""
     from mdha.runtime import load
-    from mdha.runtime.text.tokenizer import parse_ids
+    from mdha.runtime.engine.sampler import Options
 
+    is_file = json_schema is not None and not json_schema.lstrip().startswith("{")
+    options = Options(
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        seed=seed,
+        stop=stop,
+        n=n,
+        num_beams=num_beams,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        logit_bias=_biases(logit_bias or []),
+        ignore_eos=ignore_eos,
+        json_schema=read_json(Path(str(json_schema))) if is_file else json_schema,
+        regex=regex,
+    )
     with load(bundle, backend, threads=threads, device=device, speculate=speculate, kv_dtype=kv_dtype) as model:
         model.engine.require_generator()
-        given = prompt if model.engine.tokenizer else parse_ids(prompt)
-        pieces = model.stream(
-            given, max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop
-        )
+        given = model.engine.vocabulary.typed(prompt)
+        if n > 1:
+            results = model.generate_batch([given], max_tokens, **options)
+            say_backend(model, backend)
+            print(*(json.dumps(asdict(result)) for result in results), sep="\n")
+            return
+        pieces = model.stream(given, max_tokens, **options)
         say_backend(model, backend)
         for index, piece in enumerate(pieces):
             sys.stdout.write(piece if model.engine.tokenizer else " " * bool(index) + str(piece))
             sys.stdout.flush()
     print()
+
+
+def _biases(given: list[str]) -> dict[int, float]:
+    try:
+        return {int(token): float(bias) for token, bias in (text.split("=") for text in given)}
+    except ValueError:
+        raise InputError("--logit-bias takes ID=BIAS, such as 13=-100") from None

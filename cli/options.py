@@ -37,6 +37,11 @@ KVType = Annotated[
     Literal["fp16", "fp32"] | None,
     typer.Option(help="The KV cache's type. [default: fp16 for int8 and int4 on mdha's kernels, else the bundle's]"),
 ]
+Format = Annotated[
+    Literal["text", "jsonl", "csv", "fasta"] | None,
+    typer.Option(help="Of a file of sequences. [default: by its suffix]"),
+]
+Column = Annotated[str | None, typer.Option(help="The CSV column or JSON field that holds the sequences.")]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run a transformers model's custom code.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Tolerances = Annotated[

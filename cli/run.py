@@ -3,8 +3,9 @@
 import io
 import json
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,18 +15,31 @@ from mdha.errors import InputError
 from .options import (
     Backend,
     BundlePath,
+    Column,
     Device,
+    Format,
     Json,
     Threads,
     app,
 )
 from .terminal import print_table, say_backend
 
+if TYPE_CHECKING:
+    from mdha.runtime import Model
+    from mdha.runtime.inputs.records import Record
+
 
 @app.command()
 def run(
     bundle: BundlePath,
-    file: Annotated[Path, typer.Argument(metavar="INPUT", help="An image, or named arrays in an .npz file.")],
+    file: Annotated[
+        Path | None, typer.Argument(metavar="INPUT", help="An image, named arrays in an .npz, or a file of texts.")
+    ] = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="For an encoder, in place of INPUT. Repeat it for several.")
+    ] = None,
+    format: Format = None,
+    column: Column = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz.")] = None,
     as_json: Json = False,
     backend: Backend = "auto",
@@ -38,9 +52,12 @@ def run(
     from mdha.runtime import load
     from mdha.runtime.engine.sampler import likeliest
     from mdha.runtime.inputs.arrays import read_inputs
+    from mdha.runtime.inputs.records import Record, read_records
     from mdha.runtime.state.shortlist import log_sum_exp
 
-    kept = [x for x in (file, *bundle.glob("*")) if x.exists()]
+    if (file is None) == (text is None):
+        raise InputError("give either INPUT or --text")
+    kept = [x for x in (file, *bundle.glob("*")) if x and x.exists()]
     if output is not None and output.exists() and any(map(output.samefile, kept)):
         raise InputError("--output would overwrite the input or a file of the bundle; choose another file")
     with load(bundle, backend, threads=threads, device=device) as model:
@@ -48,7 +65,13 @@ def run(
         if output is not None:
             names = {f"{spec.name}.npy" for spec in manifest.graphs["model"].outputs}
             check_overwritable(output, lambda old: _members(old) == names, "a result")
-        results = model.run(**read_inputs(file, manifest))
+        if text is not None:
+            results = _run_texts(model, (Record(number, None, x) for number, x in enumerate(text, 1)), "--text")
+        elif file and manifest.kind == "encoder" and file.suffix.lower() != ".npz" and not zipfile.is_zipfile(file):
+            with file.open("rb") as opened:
+                results = _run_texts(model, read_records(opened, file.name, format, column), str(file))
+        elif file:
+            results = model.run(**read_inputs(file, manifest))
         say_backend(model, backend)
     if output is not None:
         np.savez(stream := io.BytesIO(), allow_pickle=False, **results)
@@ -65,6 +88,35 @@ def run(
             print(f"{name} {array.dtype} {list(array.shape)}")
             if output is None:
                 print(np.array2string(array, precision=4, threshold=200))
+
+
+def _run_texts(model: "Model", records: Iterable["Record"], origin: str) -> dict[str, Any]:
+    """A batch at a time. Hidden states are padded with zeros to the longest text."""
+    import numpy as np
+
+    from mdha.runtime.inputs.texts import padded
+
+    engine, rows, where = model.engine, [], ""
+    if engine.manifest.kind != "encoder":
+        raise InputError(f"only an encoder takes text here, and this bundle's kind is {engine.manifest.kind}")
+    try:
+        for record in records:
+            where = f"{record}: "
+            rows.append(engine.vocabulary.ids(engine.vocabulary.typed(record.value)))
+            where = ""
+    except InputError as error:
+        raise InputError(f"{origin}: {where}{error}") from None
+    if not rows:
+        raise InputError(f"{origin} holds no text")
+    size, longest, parts = engine.manifest.limits.max_batch, max(map(len, rows)), []
+    for start in range(0, len(rows), size):
+        inputs = padded(rows[start : start + size])
+        ((name, part),) = model.run(**inputs).items()
+        if name == "hidden":
+            part[inputs["padding_mask"]] = 0
+            part = np.pad(part, [(0, 0), (0, longest - part.shape[1]), (0, 0)])
+        parts.append(part)
+    return {name: np.concatenate(parts)}
 
 
 def _members(archive: Path) -> set[str] | None:

@@ -178,5 +178,5 @@ class Model(_Closing):
         return (update.text for _, update in updates if update.text)
 
     def run(self, /, **arrays: Any) -> dict[str, np.ndarray]:
-        """Runs a stateless model on named arrays."""
+        """Runs a stateless model on named arrays, or an encoder on `text`: a string or a list of them."""
         return self.engine.run(arrays)

@@ -15,6 +15,7 @@ from mdha.errors import BackendError, InputError
 from ..backends.base import Backend
 from ..bundle.files import Bundle
 from ..inputs.arrays import checked
+from ..inputs.texts import text_inputs
 from ..parity.cases import load_cases
 from ..state.pool import Pool
 from ..state.prefix_cache import PrefixCache
@@ -59,7 +60,7 @@ class Engine:
         self.vocabulary = Vocabulary(self.manifest.vocab_size, length, self.tokenizer)
         self._sources = Vocabulary((text and text.source_vocab_size) or self.vocabulary.size, length, self.tokenizer)
         if self.manifest.generates:
-            self._eos_ids = text.eos_ids if text else []
+            self._eos_ids, self._start_id = (text.eos_ids, text.start_id or 0) if text else ([], 0)
             self._banned = ids_without_text(self.tokenizer, self.vocabulary.size, self._eos_ids)
             # An encoder-decoder's state depends on its source, so its prefixes are never shared.
             cached = prefix_cache_bytes if self.manifest.kind == "decoder" else 0
@@ -158,14 +159,13 @@ class Engine:
     def requests(self, prompts: Iterable[list[int]], params: SamplingParams) -> list[Request]:
         """`n` for each prompt, which `prompt_ids` has checked. Submit them together. It never waits for a step."""
         self._check(params)
-        limit, text, requests = self.pool.max_length, self.manifest.text, list[Request]()
-        assert text is not None
+        limit, requests = self.pool.max_length, list[Request]()
         eos_ids = frozenset(() if params.ignore_eos and not params.constrained else self._eos_ids)
         grammar = cache(lambda opens: self._grammars.compile(params.json_schema, params.regex, opens))
         for prompt in prompts:
             source, ids, context = None, prompt, prompt
             if self.manifest.kind == "encoder_decoder":
-                source, ids, context = prompt, [text.start_id or 0], []
+                source, ids, context = prompt, [self._start_id], []
             if len(ids) == limit and params.max_tokens:
                 message = f"the prompt fills this bundle's limit of {limit} tokens; shorten it to generate"
                 raise ContextLengthError(message, limit)
@@ -215,7 +215,10 @@ class Engine:
             requests = []
             try:
                 for sequence in itertools.islice(remaining, _SCORED_AT_ONCE):
-                    requests.append(Request(self.vocabulary.ids(sequence), source, params, 0, frozenset(), None))
+                    ids = self.vocabulary.ids(sequence)
+                    if source is not None and isinstance(sequence, str):  # No tokenizer adds the decoder's start.
+                        ids = self.vocabulary.ids([self._start_id, *ids])
+                    requests.append(Request(ids, source, params, 0, frozenset(), None))
             except InputError as error:
                 failure = error
             if not requests and failure is None:
@@ -318,10 +321,16 @@ class Engine:
     def run(self, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
         if self.manifest.generates:
             raise InputError("this bundle decodes with state; use generate, logits or sequence instead of run")
-        inputs = checked(self.manifest, arrays)
+        inputs = self.inputs(arrays)
         with self._lock:
             self._require_usable()
             return self.backend.run("model", inputs)
+
+    def inputs(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
+        """Checked arrays. An encoder takes `text` in their place."""
+        if self.manifest.kind == "encoder" and given.keys() == {"text"}:
+            return text_inputs(self.vocabulary, given["text"], self.manifest.limits.max_batch)
+        return checked(self.manifest, given)
 
     def _require_usable(self, slot: Slot | None = None) -> None:
         if self._forked:

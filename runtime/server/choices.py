@@ -1,6 +1,7 @@
 """Generated tokens in the shapes of OpenAI's completions and chat completions."""
 
 import codecs
+from itertools import accumulate
 from typing import Any
 
 from ..engine.request import Request, Update
@@ -12,23 +13,31 @@ _UNLIKELY = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 class Choice:
     """One request's output. `render` takes all its updates, or when streaming each new one."""
 
-    def __init__(self, index: int, request: Request, spelling: Spelling, chat: bool) -> None:
-        self._index, self._request, self._spelling, self._chat = index, request, spelling, chat
+    def __init__(self, index: int, request: Request, spelling: Spelling, chat: bool, prompt: Any = None) -> None:
+        self._index, self.request, self._spelling, self._chat, self._prompt = index, request, spelling, chat, prompt
         self._offset, self._started = 0, False
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         # An encoder-decoder's answer starts a text, and so does one to a prompt of special tokens.
-        self._opens_text = request.source is not None or not any(map(spelling.is_text, request.prompt))
+        self._opens_text = request.source is not None or self.echoes or spelling.opens_text(request.prompt)
+
+    @property
+    def echoes(self) -> bool:
+        """Whether the next `render` starts with the prompt."""
+        return self.request.settings.echo and not self._started
 
     def render(self, updates: list[Update], streaming: bool) -> dict[str, Any]:
-        tokens = [update for update in updates if update.token is not None]
-        pieces = [update.text if self._spelling.tokenizer else f" {update.token}" for update in tokens]
+        tokens, tokenizer = [update for update in updates if update.token is not None], self._spelling.tokenizer
+        echoed = self._echoed() if self.echoes else []
+        if tokenizer is None:
+            text = "".join(f" {update.token}" for update in echoed + tokens)[not self._started :]
+        else:
+            text = "".join(update.text for update in echoed + updates)
         choice: dict[str, Any] = {
             "index": self._index,
             "finish_reason": updates[-1].finish_reason,
-            "logprobs": None if self._request.settings.logprobs is None else self._logprobs(tokens),
+            "logprobs": None if self.request.settings.logprobs is None else self._logprobs(echoed, tokens),
             "token_ids": [update.token for update in tokens],
         }
-        text = "".join(pieces) if self._spelling.tokenizer or self._started else "".join(pieces).lstrip()
         if self._chat:
             role = {} if self._started else {"role": "assistant", "refusal": None}
             choice["delta" if streaming else "message"] = role | {"content": text}
@@ -37,25 +46,41 @@ class Choice:
         self._started = True
         return choice
 
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+    def _echoed(self) -> list[Update]:
+        """The prompt as if it had been generated. Its first token has no log-probability, and all of the text."""
+        request, tokenizer = self.request, self._spelling.tokenizer
+        updates = [Update(token) for token in request.prompt]
+        scores = zip(updates[1:], request.prompt_logprobs.tolist(), request.prompt_alternatives, strict=False)
+        for update, logprob, alternatives in scores:
+            update.logprob, update.alternatives = logprob, alternatives
+        if tokenizer is not None:
+            typed = isinstance(self._prompt, str)
+            updates[0].text = self._prompt if typed else tokenizer.decode(request.prompt, skip_special_tokens=False)
+        return updates
+
+    def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
         data = self._spelling.of(token, self._opens_text)
         try:
             name = data.decode()
         except UnicodeDecodeError:  # A part of a character, named as OpenAI does.
             name = ("" if self._chat else "bytes:") + "".join(f"\\x{byte:02x}" for byte in data)
-        return {"token": name, "logprob": max(logprob, _UNLIKELY), "bytes": list(data)}
+        return {"token": name, "logprob": logprob and max(logprob, _UNLIKELY), "bytes": list(data)}
 
-    def _logprobs(self, tokens: list[Update]) -> dict[str, Any]:
-        entries, offsets = [], []
-        for update in tokens:
-            assert update.token is not None and update.logprob is not None and update.alternatives is not None
+    def _logprobs(self, echoed: list[Update], tokens: list[Update]) -> dict[str, Any]:
+        entries, offsets, tokenizer = [], [], self._spelling.tokenizer
+        for update in echoed + tokens:
+            assert update.token is not None
             # Chat lists only the likeliest tokens. Completions also list the sampled one.
-            others = update.alternatives | ({} if self._chat else {update.token: update.logprob})
+            others = {**(update.alternatives or {}), **({} if self._chat else {update.token: update.logprob})}
             top = [self._entry(*item) for item in others.items()]
             entries.append(self._entry(update.token, update.logprob) | {"top_logprobs": top})
             offsets.append(self._offset)
             self._offset += len(self._characters.decode(self._spelling.of(update.token, self._opens_text)))
             self._opens_text = self._opens_text and not self._spelling.is_text(update.token)
+            if echoed and update is echoed[-1] and tokenizer and isinstance(self._prompt, str):
+                # The tokens need not spell what was typed: a tokenizer adds some, and may normalise.
+                (encoding,), self._offset = tokenizer.encode_batch([self._prompt]), len(self._prompt)
+                offsets = list(accumulate((start for start, _ in encoding.offsets), max))
         if self._chat:
             return {"content": entries, "refusal": None}
         return {
@@ -63,18 +88,23 @@ class Choice:
             "token_logprobs": [entry["logprob"] for entry in entries],
             # Two tokens can spell the same. The sampled one keeps the name, or else the likeliest.
             "top_logprobs": [
-                {x["token"]: x["logprob"] for x in (*reversed(entry["top_logprobs"]), entry)} for entry in entries
+                None
+                if entry["logprob"] is None
+                else {x["token"]: x["logprob"] for x in (*reversed(entry["top_logprobs"]), entry)}
+                for entry in entries
             ],
             "text_offset": offsets,
         }
 
 
 def usage(requests: list[Request]) -> dict[str, Any]:
-    prompt = sum(len(request.source or request.prompt) for request in requests)
+    prompt = sum(request.prompt_tokens for request in requests)
     generated = sum(len(request.generated) for request in requests)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": generated,
         "total_tokens": prompt + generated,
-        "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens for request in requests)},
+        "prompt_tokens_details": {
+            "cached_tokens": sum(request.cached_tokens for request in requests if not request.rank)
+        },
     }

@@ -15,7 +15,6 @@ from mdha import __version__
 from mdha.errors import InputError
 
 from ..bundle.manifest import TensorSpec
-from ..inputs.arrays import checked
 from .bodies import Body, numbers, parse, without_tensors
 from .registry import Registry
 from .settings import ApiError
@@ -136,11 +135,19 @@ def _read(raw: bytes, header: str | None, worker: BatchWorker) -> tuple[_Inferen
         raise InputError(f"{_HEADER} must be the number of JSON bytes at the start of the body")
     offset = len(raw) if header is None else int(header)
     head, texts = without_tensors(raw[:offset], _MOST_TENSORS)
-    body, arrays = parse(_Inference, head), {}
+    body, arrays, manifest = parse(_Inference, head), dict[str, Any](), worker.engine.manifest
     for tensor in body.inputs:
+        size = tensor.parameters.binary_data_size
+        if (tensor.name, tensor.datatype, manifest.kind) == ("text", "BYTES", "encoder") and "text" not in arrays:
+            arrays["text"] = _texts(
+                tensor, None if size is None else raw[offset : offset + size], manifest.limits.max_batch
+            )
+            offset += size or 0
+            continue
         if tensor.datatype not in _TYPES or tensor.name in arrays:
-            raise InputError(f"{tensor.name!r:.80} must come once, with a datatype of {', '.join(_TYPES)}")
-        dtype, size = _TYPES[tensor.datatype], tensor.parameters.binary_data_size
+            types = f"{', '.join(_TYPES)}, or BYTES for an encoder's 'text'"
+            raise InputError(f"{tensor.name!r:.80} must come once, with a datatype of {types}")
+        dtype = _TYPES[tensor.datatype]
         try:
             if size is None:
                 (index,) = tensor.data
@@ -154,11 +161,31 @@ def _read(raw: bytes, header: str | None, worker: BatchWorker) -> tuple[_Inferen
             raise InputError(f"{tensor.name!r:.80} must hold {wanted} for its shape {tensor.shape}") from None
     if offset != len(raw):
         raise InputError("the inputs' binary_data_size do not add up to the bytes after the JSON")
-    manifest = worker.engine.manifest
     known = [spec.name for spec in manifest.graphs["model"].outputs]
     if unknown := [output.name for output in body.outputs if output.name not in known]:
         raise InputError(f"there is no output {unknown[0]!r:.80}; this model gives {', '.join(known)}")
-    return body, checked(manifest, arrays)
+    return body, worker.engine.inputs(arrays)
+
+
+def _texts(tensor: _Input, binary: bytes | None, most: int) -> list[str]:
+    """As binary data, each string follows its length, of four bytes."""
+    count = math.prod(tensor.shape)
+    if tensor.shape not in ([count], [count, 1]) or count > most:
+        raise InputError(f"text must have the shape [n] or [n, 1], with n up to {most}, not {tensor.shape}")
+    texts, end = list[Any](), 0
+    if binary is not None:
+        for _ in range(count):
+            start = end + 4
+            end = start + int.from_bytes(binary[end:start], "little")
+            try:
+                texts.append(binary[start:end].decode())
+            except UnicodeDecodeError:
+                raise InputError(f"text {len(texts)} is not UTF-8") from None
+    elif isinstance(tensor.data, list):
+        texts = [x[0] if isinstance(x, list) and len(x) == 1 else x for x in tensor.data]
+    if len(texts) != count or end != len(binary or b""):
+        raise InputError(f"text must hold {count} strings for its shape {tensor.shape}")
+    return texts
 
 
 def _written(body: _Inference, results: Arrays, worker: BatchWorker) -> Response:

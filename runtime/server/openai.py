@@ -5,8 +5,9 @@ import base64
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Iterable
+from functools import partial
+from typing import Any
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
@@ -15,9 +16,9 @@ from pydantic_core import to_json
 
 from mdha.errors import InputError
 
-from ..engine.request import Request as Generating
 from ..engine.request import Update
 from ..engine.sampler import NonFiniteError
+from ..inputs.texts import padded
 from ..text.chat_template import render_chat
 from .bodies import parse
 from .choices import Choice, usage
@@ -30,8 +31,7 @@ from .workers import Arrays, BatchWorker, DecodeWorker
 _MOST_INPUTS, _MOST_TOKENS = 2048, 300_000  # OpenAI's limits for embeddings
 _MOST_CHARACTERS = 2_000_000
 _COMPLETION_TOKENS = 16  # OpenAI's default
-Tokenised = TypeVar("Tokenised")
-Prepared = tuple[Generation, DecodeWorker, list[Generating]]
+Prepared = tuple[Generation, DecodeWorker, list[Choice]]
 
 
 def openai_routes(registry: Registry) -> APIRouter:
@@ -60,10 +60,12 @@ def openai_routes(registry: Registry) -> APIRouter:
     def prepare_completion(raw: bytes) -> Prepared:
         body = parse(CompletionBody, raw)
         worker = registry.worker(body.model, DecodeWorker)
-        settings = body.sampling(_COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens, body.logprobs)
-        prompts = _prompts(body.prompt, min(worker.capacity, _MOST_INPUTS))
-        requests = (worker.engine.request(prompt, settings) for prompt in prompts)
-        return body, worker, _within_limit(requests, lambda request: len(request.source or request.prompt))
+        most = _COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens
+        settings = body.sampling(most, body.logprobs, body.echo)
+        prompts = _prompts(body.prompt, min(worker.capacity, _MOST_INPUTS), settings.n)
+        ids = _within_limit(map(worker.engine.prompt_ids, prompts), settings.n if body.echo else 1)
+        requests = enumerate(worker.engine.requests(ids, settings))
+        return body, worker, [Choice(i, x, worker.engine.spelling, False, prompts[i // body.n]) for i, x in requests]
 
     def prepare_chat(raw: bytes) -> Prepared:
         body = parse(ChatBody, raw)
@@ -74,7 +76,11 @@ def openai_routes(registry: Registry) -> APIRouter:
         most = next(limit for limit in limits if limit is not None)
         settings = body.sampling(most, (body.top_logprobs or 0) if body.logprobs else None)
         prompt = render_chat(worker.chat, [x.model_dump(include={"role", "content", "name"}) for x in body.messages])
-        return body, worker, [worker.engine.request(prompt, settings, add_special_tokens=False)]
+        prompts = _prompts(prompt, worker.capacity, settings.n)
+        requests = worker.engine.requests(
+            [worker.engine.prompt_ids(x, add_special_tokens=False) for x in prompts], settings
+        )
+        return body, worker, [Choice(i, x, worker.engine.spelling, True) for i, x in enumerate(requests)]
 
     @router.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -95,7 +101,7 @@ def openai_routes(registry: Registry) -> APIRouter:
         if body.dimensions not in (None, width):
             message = f"{body.model} gives {width} dimensions, and was not trained to give others"
             raise ApiError(400, message, "unsupported_parameter", "dimensions")
-        return body, worker, _within_limit(map(worker.engine.vocabulary.ids, _prompts(body.input, _MOST_INPUTS)), len)
+        return body, worker, _within_limit(map(worker.engine.vocabulary.ids, _prompts(body.input, _MOST_INPUTS)))
 
     @router.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:
@@ -105,7 +111,7 @@ def openai_routes(registry: Registry) -> APIRouter:
         vectors, head = [], worker.engine.manifest.head
         assert head is not None
         for start in range(0, len(rows), size):  # A batch at a time, so that other requests get their turn.
-            results = await worker.run([_one_row(ids) for ids in rows[start : start + size]])
+            results = await worker.run([padded([ids]) for ids in rows[start : start + size]])
             vectors += [_pooled(result, head.pooling) for result in results]
         return await asyncio.to_thread(_embedded, body, vectors, tokens, worker.fingerprint)
 
@@ -116,22 +122,22 @@ def _too_much(limit: int, what: str) -> ApiError:
     return ApiError(400, f"a request takes at most {limit} {what}; send several", "too_many_inputs")
 
 
-def _prompts(given: Any, most: int) -> list[Any]:
-    """Text, ids, or a list of either."""
+def _prompts(given: Any, most: int, n: int = 1) -> list[Any]:
+    """Text, ids, or a list of either. Each counts `n` times."""
     prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-    if len(prompts) > most:
+    if len(prompts) * n > most:
         raise _too_much(most, "inputs")
     if len(prompts) > 1 and sum(len(prompt) for prompt in prompts if isinstance(prompt, str)) > _MOST_CHARACTERS:
         raise _too_much(_MOST_CHARACTERS, "characters")
     return prompts
 
 
-def _within_limit(prompts: Iterable[Tokenised], length: Callable[[Tokenised], int]) -> list[Tokenised]:
+def _within_limit(prompts: Iterable[list[int]], copies: int = 1) -> list[list[int]]:
     """Stops tokenising as soon as there is too much. The bundle alone limits a single prompt."""
-    taken, tokens = list[Tokenised](), 0
+    taken, tokens = list[list[int]](), 0
     for prompt in prompts:
-        tokens += length(prompt)
-        if taken and tokens > _MOST_TOKENS:
+        tokens += len(prompt) * copies
+        if (taken or copies > 1) and tokens > _MOST_TOKENS:
             raise _too_much(_MOST_TOKENS, "tokens")
         taken.append(prompt)
     return taken
@@ -147,10 +153,6 @@ def _embedded(body: EmbeddingBody, vectors: list[np.ndarray], tokens: int, finge
     return Response(to_json(answer), media_type="application/json")
 
 
-def _one_row(ids: list[int]) -> Arrays:
-    return {"tokens": np.array([ids], np.int64), "padding_mask": np.zeros((1, len(ids)), bool)}
-
-
 def _pooled(result: Arrays, pooling: str) -> np.ndarray:
     if "embedding" in result:
         return np.ascontiguousarray(result["embedding"][0], "<f4")
@@ -158,8 +160,8 @@ def _pooled(result: Arrays, pooling: str) -> np.ndarray:
     return np.ascontiguousarray(hidden[0] if pooling == "first" else hidden.mean(0), "<f4")
 
 
-async def _generate(exchange: Exchange, body: Generation, worker: DecodeWorker, requests: list[Generating]) -> Response:
-    chat = isinstance(body, ChatBody)
+async def _generate(exchange: Exchange, body: Generation, worker: DecodeWorker, choices: list[Choice]) -> Response:
+    chat, requests = isinstance(body, ChatBody), [choice.request for choice in choices]
     head = {
         "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
         "object": "text_completion" if not chat else "chat.completion.chunk" if body.stream else "chat.completion",
@@ -169,12 +171,13 @@ async def _generate(exchange: Exchange, body: Generation, worker: DecodeWorker, 
     }
     exchange.cleanup.callback(lambda: exchange.facts.update(id=head["id"], model=worker.name, usage=usage(requests)))
     updates = worker.submit(requests, exchange.cleanup)
-    choices = [Choice(index, request, worker.spelling, chat) for index, request in enumerate(requests)]
 
     async def events() -> AsyncIterator[str]:
         chunk = head | ({"usage": None} if body.stream_options.include_usage else {})
         async for index, update in updates:
-            yield f"data: {json.dumps(chunk | {'choices': [choices[index].render([update], True)]})}\n\n"
+            render = partial(choices[index].render, [update], True)
+            rendered = await asyncio.to_thread(render) if choices[index].echoes else render()
+            yield f"data: {json.dumps(chunk | {'choices': [rendered]})}\n\n"
             await asyncio.sleep(0)  # A backlog must not keep the event loop to itself.
         if body.stream_options.include_usage:
             yield f"data: {json.dumps(head | {'choices': [], 'usage': usage(requests)})}\n\n"

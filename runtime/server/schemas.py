@@ -4,7 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ..engine.sampler import SamplingParams
+from mdha.errors import InputError
+
+from ..engine.sampler import Options, SamplingParams
 from .bodies import Body
 
 Alternatives = Annotated[int, Field(ge=0, le=20)]
@@ -15,19 +17,26 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
+class NamedSchema(Body):
+    ignored: ClassVar = {"name", "description", "strict"}  # Output always follows the schema.
+    schema_: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
 class Generation(Body):
     neutral: ClassVar = {
-        **{name: [0] for name in ("frequency_penalty", "presence_penalty")},
-        **{name: [1] for name in ("n", "best_of")},
         **{name: [[]] for name in ("tools", "functions")},
         **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
+        "best_of": [1],
         "echo": [False],
         "suffix": [""],
-        "logit_bias": [{}],
         "modalities": [["text"]],
         "reasoning_effort": ["none"],
         "verbosity": ["medium"],
-        "response_format": [{"type": "text"}],
     }
     ignored: ClassVar = {
         *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "parallel_tool_calls"),
@@ -35,21 +44,42 @@ class Generation(Body):
     }
     model: str
     max_tokens: int | None = None
-    temperature: float = 1.0
+    temperature: float | None = None
     top_p: float = 1.0
     top_k: int | None = None
     seed: int | None = None
     stop: Any = None
+    n: int = 1
+    num_beams: int = 1
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Any = None
+    ignore_eos: bool = False
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    def sampling(self, max_tokens: int, logprobs: int | None) -> SamplingParams:
-        options = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "seed", "stop")}
-        return SamplingParams(max_tokens, logprobs=logprobs, **options)
+    def sampling(self, max_tokens: int, logprobs: int | None, echo: bool = False) -> SamplingParams:
+        options = {name: getattr(self, name) for name in Options.__annotations__}
+        if self.temperature is None:  # OpenAI's default, but beam search does not sample.
+            options["temperature"] = float(self.num_beams == 1)
+        asked = self.response_format
+        if (asked.type == "json_schema") != (asked.json_schema is not None):
+            raise InputError("response_format has a json_schema if its type is json_schema, and only then")
+        if asked.type != "text":
+            if self.json_schema is not None:
+                raise InputError("give either response_format or json_schema")
+            options["json_schema"] = asked.json_schema.schema_ if asked.json_schema else {"type": "object"}
+        return SamplingParams(max_tokens, logprobs=logprobs, echo=echo, **options)
 
 
 class CompletionBody(Generation):
     prompt: Any
+    echo: bool = False
     logprobs: Alternatives | None = None
 
 

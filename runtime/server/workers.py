@@ -17,7 +17,6 @@ import numpy as np
 from ..engine.engine import Engine
 from ..engine.request import Request, Update
 from ..engine.sampler import NonFiniteError
-from ..text.spelling import Spelling
 from .logs import log, where
 from .metrics import Metrics
 from .settings import ApiError, Settings
@@ -97,7 +96,6 @@ class DecodeWorker(Worker):
 
     def __init__(self, name: str, engine: Engine, metrics: Metrics, settings: Settings) -> None:
         super().__init__(name, engine, metrics, settings, engine.max_slots)
-        self.spelling = Spelling(engine.tokenizer)
         chat = engine.bundle.file("chat.json")
         self.chat = json.loads(chat.read_bytes()) if chat else None
         self._open: set[Request] = set()
@@ -120,7 +118,7 @@ class DecodeWorker(Worker):
             request.listener = self._listener(request, index, inbox)
             self._open.add(request)
             cleanup.callback(self._cancel, request)
-            self.engine.submit(request)
+        self.engine.submit(*requests)
         self._wake.set()
 
         async def updates() -> AsyncIterator[tuple[int, Update]]:
@@ -145,10 +143,10 @@ class DecodeWorker(Worker):
             if update.token is not None:
                 self._generated.inc()
                 (self._per_token if len(request.generated) > 1 else self._first_token).observe(now - before)
-                if len(request.generated) == 1:
-                    self._metrics.prompt_tokens.labels(self.name).inc(len(request.source or request.prompt))
-                    self._metrics.cached_tokens.labels(self.name).inc(request.cached_tokens)
-                    self._hits.inc(request.cached_tokens > 0)
+            if len(request.updates) == 1 and update.error is None and not request.rank:
+                self._metrics.prompt_tokens.labels(self.name).inc(request.prompt_tokens)
+                self._metrics.cached_tokens.labels(self.name).inc(request.cached_tokens)
+                self._hits.inc(request.cached_tokens > 0)
             if update.last:
                 self._open.discard(request)
             self._errors |= update.error is not None

@@ -51,6 +51,10 @@ class Vocabulary:
                 raise InputError(f"token id {token} is outside the vocabulary; ids are 0 to {self.size - 1}")
         return [int(token) for token in prompt]
 
+    def typed(self, given: Any) -> Any:
+        """What someone typed. For a model without a tokenizer, text spells ids."""
+        return parse_ids(given) if self.tokenizer is None and isinstance(given, str) else given
+
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self.tokenizer is None:
             raise InputError("this bundle has no tokenizer; pass token ids instead of text")
