@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 # tensorrt-rtx has wheels for x86-64 Linux and for Windows.
 RTX := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),rtx)
 
-.PHONY: demo test lint test-slow test-gpu bench
+.PHONY: demo test lint test-slow test-cuda test-gpu bench
 
 demo: $(VENV)/.base
 	$(BIN)/mdha export demo -o build/demo
@@ -20,13 +20,17 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p mdha
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.dev $(VENV)/.with-triton-server $(VENV)/.with-tensorrt-registry
 	$(BIN)/pytest -q -m slow
 
-test-gpu: $(VENV)/.dev
+test-cuda: $(VENV)/.dev
 	@$(BIN)/mdha doctor --json | grep -q '"arch"' || { echo "error: no NVIDIA GPU was found; see mdha doctor" >&2; exit 1; }
+	$(BIN)/pytest -q -m cuda
+	$(BIN)/python -m benchmarks.convolution
+
+test-gpu: test-cuda
 	$(INSTALL) -e ".[tensorrt]" "onnxruntime-gpu[cuda,cudnn]"
-	$(BIN)/pytest -q -m gpu
+	$(BIN)/pytest -q -m "gpu and not cuda"
 	$(BIN)/python -m benchmarks.speed --gpu
 
 bench: $(VENV)/.dev
@@ -43,4 +47,10 @@ $(VENV)/.base: pyproject.toml constraints.txt setup.py $(wildcard plugins/cpu/*)
 $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) -e ".[dev,ray]"
 	$(INSTALL) --no-deps labml-nn labml --group kserve-client
+	touch $@
+
+# A dependency group that would clash with the environment, in a folder of its own.
+$(VENV)/.with-%: $(VENV)/.base
+	rm -rf $(VENV)/$*
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $(VENV)/$* --group $*
 	touch $@

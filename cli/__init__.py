@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from mdha.errors import MdhaError, ParityError, brief
 
-_COMMANDS = ("export", "build", "train", "verify", "compare", "generate", "run", "bench", "serve", "inspect")
+_COMMANDS = "export build train verify compare generate score run bench serve triton inspect"
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
 def _run() -> int:
     """The exit code. Python and click both end most failures with 1, which is kept for a failed parity check."""
     try:
-        for command in _COMMANDS:  # Importing a module registers its commands.
+        for command in _COMMANDS.split():  # Importing a module registers its commands.
             importlib.import_module(f"{__name__}.{command}")
         from .options import app
 

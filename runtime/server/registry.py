@@ -31,7 +31,7 @@ class Registry:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.created, self.leases = settings, int(time.time()), Leases()
-        self._paths = _by_name(settings.bundles)
+        self._paths = by_name(settings.bundles)
         self.bundles = {name: _opened(name, path) for name, path in self._paths.items()}
         self.workers: dict[str, Worker] = {}
         self._retiring: dict[Worker, threading.Thread] = {}
@@ -145,7 +145,7 @@ class Registry:
         return worker
 
 
-def _by_name(arguments: list[Path]) -> dict[str, Path]:
+def by_name(arguments: list[Path]) -> dict[str, Path]:
     """Each is `BUNDLE` or `NAME=BUNDLE`. One that exists as it stands is a path."""
     paths: dict[str, Path] = {}
     for argument in arguments:

@@ -1,0 +1,1 @@
+"""Serving bundles from NVIDIA's Triton Inference Server, through its Python backend."""
