@@ -26,6 +26,13 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER mdha
 ENTRYPOINT ["mdha", "serve", "--host", "0.0.0.0", "--backend", "tensorrt"]
 
+# For engines that TensorRT-RTX built, which only the same release of it can run: constraints.txt pins that.
+FROM base AS rtx
+RUN pip install --no-cache-dir -c /src/constraints.txt tensorrt-rtx
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER mdha
+ENTRYPOINT ["mdha", "serve", "--host", "0.0.0.0", "--backend", "tensorrt"]
+
 FROM base AS cpu
 USER mdha
 ENTRYPOINT ["mdha", "serve", "--host", "0.0.0.0", "--backend", "cpu"]

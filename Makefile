@@ -25,7 +25,7 @@ test-slow: $(VENV)/.dev $(VENV)/.with-triton-server $(VENV)/.with-tensorrt-regis
 
 test-cuda: $(VENV)/.dev
 	@$(BIN)/mdha doctor --json | grep -q '"arch"' || { echo "error: no NVIDIA GPU was found; see mdha doctor" >&2; exit 1; }
-	$(BIN)/pytest -q -m cuda
+	$(BIN)/pytest -q -m cuda tests/plugins/test_kernel.py tests/runtime/backends/test_device_memory.py
 	$(BIN)/python -m benchmarks.convolution
 
 test-gpu: test-cuda

@@ -33,7 +33,9 @@ _WHAT = "an unedited model of `mdha triton`"
 def write_repository(settings: Settings, repository: Path) -> list[Path]:
     """Each model's folder is replaced whole, and the repository's other models are left alone."""
     bundles = {name: open_bundle(path) for name, path in by_name(settings.bundles).items()}
-    for name in bundles:
+    for name, bundle in bundles.items():
+        if repository.resolve().is_relative_to(bundle.path):
+            raise InputError(f"{repository} is inside the bundle {bundle.path}; choose another path")
         if name.startswith(".") or "/" in name:
             raise InputError(f"Triton takes no model name like {name!r}; give another, as NAME=BUNDLE")
         check_replaceable(repository / name, _is_ours, _WHAT)

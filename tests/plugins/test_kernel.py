@@ -1,29 +1,33 @@
-"""The kernel's source on the CPU, its compilation for GPUs, and under `make test-gpu` its run on one."""
+"""The kernel's source on the CPU, its compilation for GPUs, and under `make test-cuda` its run on one."""
 
 import ctypes
+import enum
 import functools
 import re
 import subprocess
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import tensorrt_rtx
 import torch
 import torch.nn.functional as F
 
+from benchmarks.convolution import FORMATS
+from benchmarks.convolution import launch as launch_on_gpu
 from mdha import BackendError
 from mdha.export import assert_parity, build
 from mdha.plugins import causal_conv
 from mdha.plugins.kernel import BLOCK_THREADS, SOURCE, Variant, check_compiler, compile_kernel
+from mdha.runtime.backends.gpu import Gpu
 from mdha.runtime.graph.editing import array_of, nodes_of
 from mdha.runtime.graph.tensorrt import lower_for_tensorrt
 from tests.support.bundles import copied, graph_of
 
-FORMATS = {"Fp32": torch.float32, "Fp16": torch.float16, "Bf16": torch.bfloat16}
 GUARD = 64
+DataType = enum.Enum("DataType", "FLOAT HALF BF16")
 
 
 @functools.cache
@@ -51,38 +55,20 @@ def on_cpu(variant, inputs, scalars, outputs):
 
 
 def on_gpu(variant, inputs, scalars, outputs):
-    from cuda.bindings import driver
-
-    from mdha.runtime.backends.gpu import Gpu, _checked, describe_gpu
-
-    arch, gpu = describe_gpu(0)["arch"], Gpu(0)
-    addresses = []
-    for tensor in (*inputs, *outputs):
-        addresses.append(gpu.allocate(tensor.nbytes + 16).address + tensor.data_ptr() % 16)
-        gpu.transfer(addresses[-1], tensor.data_ptr(), tensor.nbytes)
-    module = _checked(driver.cuModuleLoadData, compile_kernel(variant, f"sm_{arch[2:]}"))
-    kernel = _checked(driver.cuModuleGetFunction, module, variant.name.encode())
-    values = (
-        (*addresses[:5], *scalars, *addresses[5:]),
-        (*[ctypes.c_void_p] * 5, *[ctypes.c_int] * 3, *[ctypes.c_void_p] * 2),
-    )
-    _checked(
-        driver.cuLaunchKernel,
-        kernel,
-        variant.blocks(*scalars),
-        1,
-        1,
-        BLOCK_THREADS,
-        1,
-        1,
-        0,
-        gpu.stream,
-        values,
-        0,
-    )
-    for tensor, address in zip(outputs, addresses[5:], strict=True):
-        gpu.transfer(tensor.data_ptr(), address, tensor.nbytes)
-    gpu.close()
+    """Each tensor's whole storage goes there and back, with its guards."""
+    with closing(Gpu(0)) as gpu:
+        storages = [tensor.untyped_storage() for tensor in (*inputs, *outputs)]
+        copies = [gpu.allocate(storage.nbytes()).address for storage in storages]
+        for copy, storage in zip(copies, storages, strict=True):
+            gpu.transfer(copy, storage.data_ptr(), storage.nbytes())
+        addresses = [
+            copy + x.storage_offset() * x.itemsize for copy, x in zip(copies, (*inputs, *outputs), strict=True)
+        ]
+        with gpu.current():
+            launch_on_gpu(variant, addresses[: len(inputs)], scalars, addresses[len(inputs) :], gpu.stream)
+        for copy, storage in zip(copies, storages, strict=True):
+            gpu.transfer(storage.data_ptr(), copy, storage.nbytes())
+        gpu.synchronise()
 
 
 def run(launch, variant, x, state, counts, taps, bias, offset=0):
@@ -97,7 +83,7 @@ def run(launch, variant, x, state, counts, taps, bias, offset=0):
     return results
 
 
-@pytest.mark.parametrize("launch", [on_cpu, pytest.param(on_gpu, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("launch", [on_cpu, pytest.param(on_gpu, marks=[pytest.mark.gpu, pytest.mark.cuda])])
 @pytest.mark.parametrize("taps", [2, 3, 5])
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_kernel_equals_conv1d(format, taps, launch):
@@ -134,7 +120,7 @@ def plugin_launch(dtype, target, shape=(3, 11, 2304)):
         SymIntExprs=type("SymIntExprs", (list,), {"__init__": lambda self, size: self.extend([None] * size)}),
         SymInt32=np.int32,
     )
-    causal_conv.register(tensorrt_rtx, trtp, target)
+    causal_conv.register(SimpleNamespace(DataType=DataType), trtp, target)
     tensors = [name for name, kind in found["register"].__annotations__.items() if kind is trtp.TensorDesc]
     inputs = [
         SimpleNamespace(dtype=dtype, shape_expr=shape, shape=(3, shape[2]), like=lambda name=name: name)
@@ -146,9 +132,7 @@ def plugin_launch(dtype, target, shape=(3, 11, 2304)):
 @pytest.mark.parametrize("arch", [80, 90, 120])
 @pytest.mark.parametrize("format, dtype", [("Fp32", "FLOAT"), ("Fp16", "HALF"), ("Bf16", "BF16")])
 def test_it_compiles_with_the_arguments_that_the_plugin_passes(arch, format, dtype):
-    inputs, outputs, (name, ptx, launch, scalars) = plugin_launch(
-        getattr(tensorrt_rtx.DataType, dtype), f"compute_{arch}"
-    )
+    inputs, outputs, (name, ptx, launch, scalars) = plugin_launch(DataType[dtype], f"compute_{arch}")
     text = ptx.decode()
     parameters = re.findall(r"\.param \.(\w+)", re.search(rf"\.entry {name}\((.*?)\)", text, re.S)[1])
     assert parameters == ["u64"] * len(inputs) + ["u32"] * len(scalars) + ["u64"] * len(outputs)
