@@ -1,12 +1,14 @@
 """`mdha triton`: a model repository for NVIDIA's Triton Inference Server."""
 
+import os
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from .options import Backend, Device, KVType, Speculate, Threads, app
-from .terminal import printable
+from .terminal import printable, say
 
 
 @app.command()
@@ -40,3 +42,5 @@ def triton(
     memory = {"state_mib": state_mib, "prefix_cache_mib": prefix_cache_mib}
     for folder in write_repository(settings_from({"bundles": bundles, **options, **limits, **memory}), output):
         print(f"Wrote {printable(str(folder))}")
+    if shlex.quote(place := os.path.abspath(output)) != place:
+        say("warning: Triton can hang on a path with a space or a shell's character; move or mount it at a plain one")

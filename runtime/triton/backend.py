@@ -37,7 +37,7 @@ class TritonPythonModel:
         path = Path(args["model_repository"], args["model_version"], BUNDLE).absolute()
         try:
             _require_whole_tensors()
-            self._settings = settings_from(options | {"bundles": [f"{args['model_name'].replace('=', '_')}={path}"]})
+            self._settings = settings_from(options | {"bundles": [f"{args['model_name']}={path}"]})
             self._registry = Registry(self._settings)
             self._registry.load()
         except MdhaError as error:
@@ -176,7 +176,7 @@ def _error(message: str, code: Any) -> Any:
 
 
 def _require_whole_tensors() -> None:
-    """A Python backend that was built for numpy 1, as Triton 2.51's is, garbles the tensors that it hands to numpy 2."""
+    """A Python backend that was built for numpy 1, as Triton 2.51's is, garbles what it hands to numpy 2."""
     sent = np.arange(4, dtype=np.int32)
     if not np.array_equal(triton.Tensor.from_dlpack("probe", sent).as_numpy(), sent):
         raise BackendError(f"this Triton garbles tensors under numpy {np.__version__}; pip install 'numpy<2' beside it")

@@ -6,6 +6,7 @@ NAME/1/bundle/      a copy of the bundle, with its engines
 """
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,7 @@ PARAMETERS = (
 BUNDLE = "bundle"
 _CONFIG, _VERSION = "config.pbtxt", "1"
 _MODEL = "from mdha.runtime.triton.backend import TritonPythonModel  # noqa: F401\n"
+_NAME = re.compile(r"\w[\w.-]*", re.ASCII)  # Triton 2.51 passes a model's path through a shell, unquoted.
 _WHAT = "an unedited model of `mdha triton`"
 
 
@@ -36,8 +38,10 @@ def write_repository(settings: Settings, repository: Path) -> list[Path]:
     for name, bundle in bundles.items():
         if repository.resolve().is_relative_to(bundle.path):
             raise InputError(f"{repository} is inside the bundle {bundle.path}; choose another path")
-        if name.startswith(".") or "/" in name:
-            raise InputError(f"Triton takes no model name like {name!r}; give another, as NAME=BUNDLE")
+        if not _NAME.fullmatch(name):
+            raise InputError(
+                f"Triton takes no model name like {name!r}; give one of letters, digits, _, - and ., as NAME=BUNDLE"
+            )
         check_replaceable(repository / name, _is_ours, _WHAT)
     for name, bundle in bundles.items():
         with replacing(repository / name, _is_ours, _WHAT) as folder:
@@ -65,7 +69,8 @@ def _config(bundle: Bundle, settings: Settings) -> Iterator[str]:
     yield "instance_group { count: 1 kind: KIND_MODEL }"
     for tensor in inputs:
         ragged = rows > 0 and -1 in tensor.dims
-        yield f"input {{ {_fields(tensor)}{' optional: true' * tensor.optional}{' allow_ragged_batch: true' * ragged} }}"
+        flags = " optional: true" * tensor.optional + " allow_ragged_batch: true" * ragged
+        yield f"input {{ {_fields(tensor)}{flags} }}"
     for tensor in outputs:
         yield f"output {{ {_fields(tensor)} }}"
     for key in PARAMETERS:

@@ -14,8 +14,15 @@ from types import SimpleNamespace
 
 import httpx
 
+from mdha.runtime.server.settings import settings_from
+from mdha.runtime.triton.repository import write_repository
+
 ROOT = Path(__file__).parents[3]
 PACKAGES = Path(sys.prefix, "triton-server")
+
+
+def write(repository, *bundles, **options):
+    return write_repository(settings_from({"bundles": bundles, "backend": "cpu", "threads": 1, **options}), repository)
 
 
 def _environment(folder, own_numpy):

@@ -13,10 +13,10 @@ import tritonclient.http as http
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from mdha.runtime import load
+from mdha.runtime.bundle.files import open_bundle
 from tests.support import models
-from tests.support.bundles import mdha
 
-from .server import triton_server
+from .server import triton_server, write
 
 pytestmark = pytest.mark.slow
 PROMPT = "The return statement"
@@ -33,7 +33,7 @@ def bundles(exported, demo):
     return {
         "demo": demo,
         "seq2seq": exported("triton-seq2seq", lambda: models.encoder_decoder(layers=1, encoder_layers=1)).path,
-        "my encoder": exported("triton-encoder", lambda: models.encoder(layers=1)).path,
+        "encoder": exported("triton-encoder", lambda: models.encoder(layers=1)).path,
         "scaled": exported("triton-scaled", Scaled, example_inputs=examples).path,
     }
 
@@ -41,16 +41,11 @@ def bundles(exported, demo):
 @pytest.fixture(scope="module")
 def server(bundles, tmp_path_factory):
     work = tmp_path_factory.mktemp("triton")
-    named = [f"{name}={path}" for name, path in bundles.items()]
-    one_slot = ["--state-mib", 1.5 * load(bundles["demo"], "cpu").engine.manifest.state_bytes / 2**20, "--max-queue", 1]
-    for arguments in (
-        named,
-        [f"narrow={bundles['demo']}", *one_slot],
-        [f"hasty={bundles['demo']}", "--request-timeout", 1e-3],
-    ):
-        result = mdha("triton", *arguments, "-o", work / "first", "--backend", "cpu", "--threads", 1, without=["torch"])
-        assert result.returncode == 0, result.stderr
-    with triton_server((work / "first").rename(work / "my models"), work) as running:
+    one_slot = 1.5 * open_bundle(bundles["demo"]).manifest.state_bytes / 2**20
+    write(work / "first", *(f"{name}={path}" for name, path in bundles.items()))
+    write(work / "first", f"narrow={bundles['demo']}", state_mib=one_slot, max_queue=1)
+    write(work / "first", f"hasty={bundles['demo']}", request_timeout=1e-3)
+    with triton_server((work / "first").rename(work / "moved"), work) as running:
         yield running
 
 
@@ -196,18 +191,18 @@ def test_an_encoder_decoder_without_a_tokenizer_gives_ids(server, bundles):
 
 
 def test_stateless_requests_of_any_length_are_batched_and_fail_alone(server, bundles):
-    model = load(bundles["my encoder"], "cpu")
+    model = load(bundles["encoder"], "cpu")
     batches = [np.array([models.ids(3 + index % 5, index)] * (1 + index % 2)) for index in range(24)]
     batches[9] += models.VOCAB
     with http.InferenceServerClient(server.http, concurrency=24) as client:
-        pending = [client.async_infer("my encoder", tensors(http, tokens=tokens)) for tokens in batches]
+        pending = [client.async_infer("encoder", tensors(http, tokens=tokens)) for tokens in batches]
         with pytest.raises(InferenceServerException, match="ids are 0 to"):
             pending.pop(9).get_result()
         for tokens, request in zip(batches[:9] + batches[10:], pending, strict=True):
             result = request.get_result()
             for name, expected in model.run(tokens=tokens).items():
                 models.close(result.as_numpy(name), expected)
-        (counts,) = client.get_inference_statistics("my encoder")["model_stats"]
+        (counts,) = client.get_inference_statistics("encoder")["model_stats"]
     assert max(batch["batch_size"] for batch in counts["batch_stats"]) > 2
 
 
@@ -221,7 +216,7 @@ def test_a_module_with_scalars_gives_the_outputs_asked_for(server):
 
 
 def test_a_triton_that_would_garble_tensors_is_refused_at_load(demo, tmp_path):
-    assert mdha("triton", demo, "-o", tmp_path / "models").returncode == 0
+    write(tmp_path / "models", demo)
     with (
         pytest.raises(RuntimeError, match="pip install 'numpy<2'"),
         triton_server(tmp_path / "models", tmp_path, False),

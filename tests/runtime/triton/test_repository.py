@@ -9,14 +9,10 @@ from mdha import BundleError, InputError
 from mdha.export import build
 from mdha.runtime import load
 from mdha.runtime.engine.sampler import SamplingParams
-from mdha.runtime.server.settings import settings_from
-from mdha.runtime.triton.repository import write_repository
 from tests.support import models
 from tests.support.bundles import copied, mdha
 
-
-def write(repository, *bundles, **options):
-    return write_repository(settings_from({"bundles": bundles, **options}), repository)
+from .server import write
 
 
 def contents(folder):
@@ -25,7 +21,7 @@ def contents(folder):
 
 def test_a_generator_is_decoupled_and_takes_every_option(tiny, tmp_path):
     result = mdha("triton", tiny.path, "-o", tmp_path / "my models", "--threads", 1, without=["torch"])
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0 and "path with a space" in result.stderr, result.stderr
     folder = (tmp_path / "my models").rename(tmp_path / "moved") / "tiny"
     config = text_format.Parse((folder / "config.pbtxt").read_text(), ModelConfig())
     assert config.model_transaction_policy.decoupled and config.parameters["threads"].string_value == "1"
@@ -66,6 +62,7 @@ def test_bad_arguments_write_nothing(tiny, tmp_path):
     for repository, bundles, message in [
         (tmp_path, [source], "left alone"),
         (tmp_path / "models", [source, source], "two bundles"),
+        (tmp_path / "models", [f"my model={source}"], "no model name"),
         (tmp_path / "models", [f"x/../../y={source}"], "no model name"),
         (tmp_path / "models", [source, tmp_path / "absent"], "does not exist"),
         (source / "manifest.json", [source], "no writable folder"),
