@@ -37,7 +37,7 @@ bench: $(VENV)/.dev
 	$(INSTALL) --group peers
 	$(BIN)/python -m benchmarks.speed
 
-$(VENV)/.base: pyproject.toml constraints.txt setup.py $(wildcard plugins/cpu/*)
+$(VENV)/.base: pyproject.toml constraints.txt setup.py $(wildcard plugins/cpu/*.* plugins/cpu/*/*)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) "pip>=25.1"
 	$(INSTALL) -e ".$(if $(RTX),[rtx])"

@@ -14,7 +14,7 @@ EXAMPLE = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
 
 
 @pytest.mark.parametrize("name", sorted(name for name, page in PAGES.items() if EXAMPLE.search(page.read_text())))
-def test_the_examples_run(name, tmp_path, monkeypatch):
+def test_the_examples_run(name, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     scope = {"__name__": __name__}
@@ -24,6 +24,7 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
         else:
             result = subprocess.run(["bash", "-e", "-c", code], capture_output=True, text=True)
             assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]
+    assert "TensorScatter" not in capfd.readouterr().err  # onnxruntime warns of a cache that is not bound in place.
 
 
 @pytest.mark.parametrize("name", sorted(PAGES))
