@@ -50,7 +50,7 @@ def triton_server(repository, work, own_numpy=True):
     command = [
         *(home / "bin/tritonserver", f"--model-repository={repository}", f"--backend-directory={backend.parent}"),
         *("--http-address=127.0.0.1", f"--http-port={http}", "--grpc-address=127.0.0.1", f"--grpc-port={grpc}"),
-        *("--allow-metrics=false", "--exit-timeout-secs=20"),
+        *("--allow-metrics=false", "--disable-auto-complete-config", "--exit-timeout-secs=20"),
     ]
     log, environment = work / "log", os.environ | _environment(work / "venv", own_numpy)
     with log.open("wb") as stream:
