@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import os
 from types import SimpleNamespace
@@ -83,7 +84,10 @@ def prepare(request, monkeypatch):
             build(path, archs=["sm89"])
             request.getfixturevalue("fake_gpu").trt.add(path)
         elif backend == "cuda stand-in":
-            request.getfixturevalue("fake_gpu")
+            from tests.support.fake_cuda import StreamSession
+
+            session = functools.partial(StreamSession, request.getfixturevalue("fake_gpu").cuda)
+            monkeypatch.setattr("mdha.runtime.backends.cuda.open_session", session)
             monkeypatch.setattr("mdha.runtime.backends.cuda.PROVIDER", "CPUExecutionProvider")
             monkeypatch.setattr("mdha.runtime.backends.cuda.DEVICE_TYPE", "cpu")
         return backend.split()[0]

@@ -26,6 +26,8 @@ from mdha.runtime.bundle.engine_records import (
     EngineRecord,
     Flavour,
     damage,
+    default_targets,
+    has_precision,
     import_tensorrt,
     lowering_hash,
     read_records,
@@ -113,7 +115,11 @@ def _planned(bundle: Bundle, options: BuildOptions, device: int) -> EngineRecord
             raise beyond_rtx(unknown[0], known)
         if options.version_compatible or options.hardware_compatibility != "none":
             raise InputError("the compatibility options are TensorRT's; with TensorRT-RTX, name the GPUs with --arch")
-        targets = options.archs
+        precision = bundle.manifest.precision
+        if lacking := [arch for arch in options.archs if not has_precision(arch, precision)]:
+            able = ", ".join(arch for arch in known if has_precision(arch, precision))
+            raise InputError(f"{lacking[0]} has no {precision}; build for {able}, or export in another precision")
+        targets = options.archs or default_targets(bundle.manifest)
     else:
         gpu = describe_gpu(device)
         targets = [gpu["arch"]]
@@ -123,7 +129,7 @@ def _planned(bundle: Bundle, options: BuildOptions, device: int) -> EngineRecord
                 "or install mdha's 'rtx' extra for the cards that it covers"
             )
     fields: dict[str, Any] = {
-        "name": "-".join([flavour, *(targets or ["default"]), *["plugin"] * options.plugin]),
+        "name": "-".join([flavour, *(targets if gpu or options.archs else ["default"]), *["plugin"] * options.plugin]),
         "graph_hash": bundle.graph_hash,
         "lowering": lowering_hash(bundle, options.plugin),
         "flavour": flavour,

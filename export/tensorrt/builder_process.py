@@ -14,7 +14,7 @@ from mdha.errors import BackendError, MdhaError
 from mdha.plugins import causal_conv
 from mdha.plugins.kernel import check_compiler
 from mdha.runtime.backends.gpu import describe_gpu, list_gpus, select_gpu
-from mdha.runtime.bundle.engine_records import EngineRecord, import_tensorrt, profiles
+from mdha.runtime.bundle.engine_records import EngineRecord, import_tensorrt, profiles, step_vocabulary
 from mdha.runtime.bundle.files import Bundle, check_files, digest, file_hash
 from mdha.runtime.bundle.manifest import Manifest
 from mdha.runtime.parity.self_check import cache_folder
@@ -67,17 +67,18 @@ def make_config(
     from polygraphy.backend.trt import CreateConfig, Profile
 
     options, made = record.options, []
+    inputs = [parsed.network.get_input(index).name for index in range(parsed.network.num_inputs)]
     for shapes in profiles(bundle.manifest, graph):
         made.append(profile := Profile())
-        for name, sizes in shapes.items():
-            profile.add(name, *sizes)
+        for name in inputs:
+            profile.add(name, *shapes[name])
     settings: dict[str, Any] = {"profiles": made, "progress_monitor": monitor, "load_timing_cache": timings}
     if options.workspace_bytes is not None:
         settings["memory_pool_limits"] = {trt.MemoryPoolType.WORKSPACE: options.workspace_bytes}
     if record.flavour == "rtx":
         from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
-        capabilities = [divmod(int(arch[2:]), 10) for arch in record.targets] or None
+        capabilities = [divmod(int(arch[2:]), 10) for arch in record.targets]
         config = CreateConfigRTX(compute_capabilities=capabilities, **settings)(parsed.builder, parsed.network)
         if bundle.manifest.generates:
             config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Capturing a CUDA graph needs it.
@@ -110,6 +111,37 @@ def _build_plan(parsed: Parsed, config: Any, timings: str | None) -> Any:
         return None
 
 
+def _best_plan(
+    trt: Any, logger: Any, monitor: Any, bundle: Bundle, graph: str, record: EngineRecord, timings: str | None
+) -> tuple[Parsed, Any]:
+    """Tries the forms of attention, best first, and notes in `record` what it had to give up."""
+    in_place = record.flavour == "rtx" or int(record.version.partition(".")[0]) >= 11
+    fused = True
+    while True:
+        logger.errors.clear()
+        try:
+            parsed = parse_graph(trt, logger, bundle, graph, record.options.plugin, fused, in_place)
+        except BackendError:
+            if not in_place:
+                raise
+            in_place = False
+            continue
+        try:
+            config = make_config(trt, parsed, bundle, graph, record, monitor, timings)
+        except TypeError:  # Polygraphy passes on the None that TensorRT makes of a damaged cache.
+            config = make_config(trt, parsed, bundle, graph, record, monitor)
+        plan, form = _build_plan(parsed, config, timings), parsed.attention
+        if plan is not None or form == "decomposed":
+            break
+        in_place, fused = False, form == "in place"
+    record.attention[graph] = form
+    if not fused:
+        record.notes.append(f"TensorRT has no fused attention kernel for the {graph} graph, and decomposes it")
+    elif form == "fused" and not in_place and step_vocabulary(bundle.manifest, graph):
+        record.notes.append("this TensorRT cannot read the KV cache in place, so each step copies the window")
+    return parsed, plan
+
+
 def build_plans(bundle: Bundle, record: EngineRecord, work: Path, device: int, send: Send) -> None:
     trt, options = import_tensorrt(record.flavour), record.options
     logger, monitor = _logger(trt), _monitor(trt, send)
@@ -121,21 +153,10 @@ def build_plans(bundle: Bundle, record: EngineRecord, work: Path, device: int, s
         causal_conv.register(trt, importlib.import_module("tensorrt.plugin"), f"compute_{arch}")
     timings = _timing_cache(record, device)
     for graph in bundle.manifest.graphs:
-        for fused in (True, False):
-            logger.errors.clear()
-            parsed = parse_graph(trt, logger, bundle, graph, options.plugin, fused)
-            try:
-                config = make_config(trt, parsed, bundle, graph, record, monitor, timings)
-            except TypeError:  # Polygraphy passes on the None that TensorRT makes of a damaged cache.
-                config = make_config(trt, parsed, bundle, graph, record, monitor)
-            plan = _build_plan(parsed, config, timings)
-            if plan is not None or "fused attentions" not in parsed.rewrites:
-                break
+        parsed, plan = _best_plan(trt, logger, monitor, bundle, graph, record, timings)
         if plan is None:
             cause = "".join(logger.errors[-1:])[:500] or "it gave no reason"
             raise BackendError(f"TensorRT could not build the {graph} graph: {cause}")
-        if not fused:
-            record.notes.append(f"TensorRT has no fused attention kernel for the {graph} graph, and decomposes it")
         file = record.plans[graph] = f"{record.name}.{graph}.{record.key[:8]}.engine"
         with (work / file).open("wb") as stream:
             stream.write(plan)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_ir import DataType as T
 
 from mdha.plugins.causal_conv import NAMESPACE
+from mdha.runtime.bundle.engine_records import step_vocabulary
 from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.bundle.manifest import Manifest
 from mdha.runtime.graph.editing import array_of, attributes_of, inputs_of, made_by
@@ -29,7 +30,7 @@ def check_contract(bundle: Bundle, plugin: bool) -> list[str]:
     notes = []
     for graph, spec in bundle.manifest.graphs.items():
         model = bundle.read_graph(graph)
-        lower_for_tensorrt(model, plugin, True)
+        lower_for_tensorrt(model, plugin, True, True, step_vocabulary(bundle.manifest, graph))
         notes += departures(model, bundle.manifest, spec.file)
     return notes
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from mdha.errors import BackendError
 from mdha.runtime.bundle.checked import private_weights
+from mdha.runtime.bundle.engine_records import AttentionForm, step_vocabulary
 from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.graph.tensorrt import lower_for_tensorrt
 
@@ -19,11 +20,19 @@ class Parsed:
     """It owns the network's weights, so it must live as long."""
     rewrites: dict[str, int]
 
+    @property
+    def attention(self) -> AttentionForm:
+        if "attentions in place" in self.rewrites:
+            return "in place"
+        return "fused" if "fused attentions" in self.rewrites else "decomposed"
 
-def parse_graph(trt: Any, logger: Any, bundle: Bundle, graph: str, plugin: bool, fused_attention: bool) -> Parsed:
+
+def parse_graph(
+    trt: Any, logger: Any, bundle: Bundle, graph: str, plugin: bool, fused_attention: bool, in_place: bool = True
+) -> Parsed:
     path = bundle.path / bundle.manifest.graphs[graph].file
     model = bundle.read_graph(graph)
-    rewrites = lower_for_tensorrt(model, plugin, fused_attention)
+    rewrites = lower_for_tensorrt(model, plugin, fused_attention, in_place, step_vocabulary(bundle.manifest, graph))
     if plugin and graph == "model" and "plugin convolutions" not in rewrites:
         raise BackendError("this model has no causal depthwise convolution with state; leave --plugin out")
     builder = trt.Builder(logger)

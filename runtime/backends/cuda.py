@@ -2,19 +2,26 @@
 
 import contextlib
 import io
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from mdha.errors import BackendError, UnavailableError
+from mdha.errors import BackendError, UnavailableError, brief
 
+from ..bundle.engine_records import shared_call
 from ..bundle.files import Bundle
-from ..graph.editing import tidy
+from ..graph.composites import expand, lift
+from ..graph.editing import Builder, tidy
+from ..graph.in_place import Reading, attend_in_place
 from ..graph.integer import fuse_integer_products, gather_integer_rows
-from .base import Arrays
+from ..graph.shortlist import add_shortlist, output_shapes
+from .base import Arrays, Bindings
 from .gpu import Gpu, describe_gpu
 from .onnx import OnnxBackend, open_session
+from .staging import Staging
 
 PROVIDER, DEVICE_TYPE = "CUDAExecutionProvider", "cuda"
 _REMEDY = "pip install 'onnxruntime-gpu[cuda,cudnn]', and see `mdha doctor`"
@@ -23,9 +30,11 @@ _HEAVY = {"Attention", "Conv", "FusedMatMul", "GatherND", "Gemm", "MatMul", "Mat
 
 
 class CudaBackend(OnnxBackend):
+    """onnxruntime works on the stream that the pool copies on, so a step waits once, at its end."""
+
     name = "cuda"
-    ragged = True
-    _binding_copies = True
+    shortlists = True
+    window_multiple = 16  # A masked attention over no multiple of 4 falls to the unfused kernel.
 
     def __init__(self, bundle: Bundle, device: int, threads: int | None) -> None:
         self.identity = describe_gpu(device) | {"onnxruntime": ort.__version__}
@@ -33,11 +42,42 @@ class CudaBackend(OnnxBackend):
             raise UnavailableError(f"this onnxruntime has no CUDA provider; {_REMEDY}")
         with contextlib.redirect_stdout(io.StringIO()):  # It prints about each library that it misses.
             ort.preload_dlls()
-        self._device = (DEVICE_TYPE, device)
-        super().__init__(bundle, threads)
-        self.memory = self._gpu = Gpu(device)
+        self.manifest, self.shared, self._device = bundle.manifest, shared_call(bundle.manifest), (DEVICE_TYPE, device)
+        self._unsynchronised = ort.RunOptions()
+        self._unsynchronised.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._gpu = Gpu(device)
+        try:
+            self._try_the_gpu()
+            super().__init__(bundle, threads)
+        except BaseException:
+            self._gpu.close()
+            raise
+        self.memory, self._staging = self._gpu, Staging(self._gpu)
+
+    def _try_the_gpu(self) -> None:
+        """The provider also loads without cuDNN, and on a GPU that the wheel has no code for."""
+        op, x = Builder(), ir.val("x", ir.DataType.FLOAT, [1, 1, 2])
+        y = op("Sin", op("Conv", x, np.ones((1, 1, 2), np.float32)))
+        op.name_nodes("trial")
+        y.type = x.type
+        model = ir.Model(ir.Graph([x], [y], nodes=op.nodes, opset_imports={"": 21}, name="trial"), ir_version=10)
+        options = ort.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        session = self._session("trial", model, options)
+        try:
+            session.run(None, {"x": np.ones((1, 1, 2), np.float32)})
+        except Exception as error:  # onnxruntime's errors share no narrower base class
+            raise UnavailableError(
+                f"onnxruntime cannot run a convolution on this GPU ({brief(error)}), so it lacks cuDNN or code for "
+                f"the GPU; {_REMEDY}, or use the tensorrt back end"
+            ) from None
 
     def _lower(self, model: ir.Model) -> Arrays:
+        if self.manifest.generates and any(value.name == "select" for value in model.graph.inputs):
+            lift(model)
+            attend_in_place(model, _reads_in_place, _attend)
+            expand(model)
+            add_shortlist(model, self.manifest.vocab_size)
         fuse_integer_products(model, quantise_activations=False)
         gather_integer_rows(model)
         tidy(model)
@@ -48,6 +88,7 @@ class CudaBackend(OnnxBackend):
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         # Chunk lengths vary, and by default cuDNN would time every algorithm for each new one.
         settings = {"device_id": str(self._device[1]), "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+        settings["user_compute_stream"] = str(self._gpu.stream)
         try:
             session = open_session(model, options, [(PROVIDER, settings)])
         except BackendError as error:
@@ -62,13 +103,48 @@ class CudaBackend(OnnxBackend):
             )
         return session
 
-    def _execute(self, session: Any, binding: Any) -> None:
-        # The pool's copies are on our stream, and onnxruntime has its own.
-        self._gpu.synchronise()
-        binding.synchronize_inputs()
-        session.run_with_iobinding(binding)
-        binding.synchronize_outputs()
+    def run_shortlisted(
+        self, arrays: Arrays, state: Bindings, whole: Sequence[tuple[int, int]]
+    ) -> dict[str, np.ndarray]:
+        session, staging = self._sessions["model"], self._staging
+        staging.settle()
+        layout = staging.lay_out({}, output_shapes(arrays["select"].shape, self.manifest.vocab_size))
+
+        def enqueue() -> None:
+            binding = state.cache = state.cache or self._bind_state(session, state)
+            for name in arrays.keys() - self._unread:
+                binding.bind_cpu_input(name, arrays[name])
+            for name, address in staging.addresses(layout).items():
+                host = layout.host[name]
+                binding.bind_output(name, *self._device, int(ir.DataType.from_numpy(host.dtype)), host.shape, address)
+            session.run_with_iobinding(binding, self._unsynchronised)
+            staging.receive(layout)
+
+        try:
+            return staging.call(layout, enqueue, whole)
+        except BackendError:
+            raise
+        except Exception as error:  # onnxruntime's errors share no narrower base class
+            raise BackendError(f"onnxruntime could not run the graph: {brief(error)}") from None
+
+    def whole_logits(self, row: int, count: int) -> np.ndarray:
+        return self._staging.whole_logits(row, count)
 
     def close(self) -> None:
         super().close()
         self._gpu.close()
+
+
+def _reads_in_place(reading: Reading) -> bool:
+    """Flash attention takes no mask and no fp32. The other kernels would copy or score a whole grouped cache."""
+    settings, size = reading.settings, reading.settings["head_size"]
+    if size % 8 or size > 256 or settings.get("value_size", size) != size:
+        return False
+    grouped = settings.get("kv_heads", settings["heads"]) != settings["heads"]
+    return not grouped or (not reading.masked and reading.dtype != ir.DataType.FLOAT)
+
+
+def _attend(op: Builder, reading: Reading, qkv: list[ir.Value], mask: ir.Value | None, lengths: ir.Value) -> ir.Value:
+    """Given the lengths, `is_causal` aligns the last query with each row's last key."""
+    settings = {"scale": reading.settings["scale"], "is_causal": int(reading.causal)}
+    return op("Attention", *qkv, mask, None, None, lengths, **settings)

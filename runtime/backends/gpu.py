@@ -40,7 +40,9 @@ def list_gpus() -> tuple[str, list[dict[str, Any]]]:
     try:
         count = _checked(cuda.cudaGetDeviceCount)
     except RuntimeError as error:  # BackendError, or the bindings' own when the driver's library is absent
-        raise UnavailableError(f"no NVIDIA GPU with a CUDA 13 driver was found ({brief(error)})") from None
+        raise UnavailableError(
+            f"no NVIDIA GPU with a CUDA 13 driver (580 or later) was found ({brief(error)})"
+        ) from None
     driver = _checked(cuda.cudaDriverGetVersion)
     found = [_checked(cuda.cudaGetDeviceProperties, index) for index in range(count)]
     return f"{driver // 1000}.{driver % 1000 // 10}", [

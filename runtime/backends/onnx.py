@@ -26,8 +26,6 @@ class OnnxBackend(Backend):
     """`probes` names inner tensors to return as well, where a graph has them."""
 
     _device: tuple[str, int] = ("cpu", 0)
-    _binding_copies = False
-    """Whether an input is read when it is bound, and not when the graph runs."""
 
     def __init__(self, bundle: Bundle, threads: int | None = None, probes: Collection[str] = ()) -> None:
         self.manifest, self.memory, self._probes = bundle.manifest, HostMemory(), probes
@@ -76,7 +74,7 @@ class OnnxBackend(Backend):
             state.cache = self._bind_state(session, state), {}
         binding, bound = state.cache
         for name, array in arrays.items():
-            if name not in self._unread and (self._binding_copies or bound.get(name) is not array):
+            if name not in self._unread and bound.get(name) is not array:
                 bound[name] = None
                 binding.bind_cpu_input(name, array)
                 bound[name] = array

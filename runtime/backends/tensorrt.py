@@ -1,10 +1,11 @@
 """The TensorRT back end: finding the engine that fits this machine, and loading it."""
 
 import hashlib
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,20 @@ import numpy as np
 from mdha.errors import BackendError, BundleError, UnavailableError, brief
 
 from ..bundle.engine_records import (
+    SHARED,
     EngineRecord,
     gpu_mismatch,
     import_tensorrt,
     read_records,
+    shared_call,
     version_mismatch,
 )
 from ..bundle.files import Bundle
 from .base import Arrays, Backend, Bindings
 from .gpu import Gpu, describe_gpu
 from .tensorrt_runner import Runner
+
+_log = logging.getLogger("mdha")
 
 
 class TensorRTBackend(Backend):
@@ -37,6 +42,7 @@ class TensorRTBackend(Backend):
             "plans": str(record.sha256),
         }
         self.identity["cuda_graphs"] = str(self._graphs)
+        uncaptured = partial(_say_uncaptured, self.identity) if self._graphs else None
         self._runners: dict[str, Runner] = {}
         self.memory = self._gpu = Gpu(device)
         try:
@@ -48,7 +54,16 @@ class TensorRTBackend(Backend):
                     engine = self._runtime.deserialize_cuda_engine(_read_plan(bundle, record, graph))
                     if engine is None:
                         raise BackendError(f"TensorRT refused the engine {record.name}; run `mdha build` again")
-                    self._runners[graph] = Runner(trt, engine, self._gpu, self.manifest, graph, self._graphs)
+                    self._runners[graph] = Runner(trt, engine, self._gpu, self.manifest, graph, uncaptured)
+            step = self._runners["model"]
+            self.shortlists, self.shared = (
+                step.shortlists,
+                shared_call(self.manifest) if step.profiles > SHARED else None,
+            )
+            if self.manifest.generates and not self.shortlists:
+                _log.warning(
+                    "the engine %s is an earlier mdha's; `mdha build` makes one with leaner steps", record.name
+                )
         except BaseException:
             self.close()
             raise
@@ -56,6 +71,15 @@ class TensorRTBackend(Backend):
     def run(self, graph: str, arrays: Arrays, state: Bindings | None = None) -> dict[str, np.ndarray]:
         with self._calling():
             return self._runners[graph].run(arrays, state)
+
+    def run_shortlisted(
+        self, arrays: Arrays, state: Bindings, whole: Sequence[tuple[int, int]]
+    ) -> dict[str, np.ndarray]:
+        with self._calling():
+            return self._runners["model"].run(arrays, state, whole)
+
+    def whole_logits(self, row: int, count: int) -> np.ndarray:
+        return self._runners["model"].staging.whole_logits(row, count)
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
@@ -85,6 +109,12 @@ class TensorRTBackend(Backend):
             self._gpu.close()
 
 
+def _say_uncaptured(identity: dict[str, str], cause: str) -> None:
+    """A self-check that ran so must not vouch for a later process that does capture."""
+    identity["cuda_graphs"] = "failed"
+    _log.warning("cannot capture a CUDA graph (%s), so new shapes run uncaptured, which is slower", cause)
+
+
 @cache
 def _logger(trt: Any) -> Any:
     """TensorRT keeps using the first logger that it is given, so that one must live on."""
@@ -99,7 +129,7 @@ def _fitting_engine(bundle: Bundle, device: int) -> tuple[EngineRecord, Any, dic
             problem = version_mismatch(record, bundle, trt.__version__)
             if problem is None:
                 gpu = describe_gpu(device)
-                problem = gpu_mismatch(record, gpu["gpu"], gpu["arch"])
+                problem = gpu_mismatch(record, bundle.manifest, gpu["gpu"], gpu["arch"])
                 if problem is None:
                     return record, trt, gpu
             problems.append(f"the engine {record.name} {problem}; run `mdha build` here")

@@ -1,28 +1,25 @@
-"""Running one deserialised engine: contexts, staging buffers and CUDA graphs."""
+"""Running one deserialised engine: its contexts and CUDA graphs."""
 
-import math
 from collections import OrderedDict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from mdha.errors import BackendError
+from mdha.errors import BackendError, brief
 
-from ..bundle.engine_records import DECODE, PREFILL
+from ..bundle.engine_records import DECODE, PREFILL, SHARED
 from ..bundle.manifest import Manifest
-from ..state.memory import Buffer, aligned
+from ..graph.shortlist import OUTPUTS, output_shapes
 from .base import Arrays, Bindings
 from .gpu import Gpu
+from .staging import Layout, Staging
 
 MAX_GRAPHS = 32
-_CAPTURE_AT = 3  # A shape gets a context and a graph of its own once it has come this often.
-
-
-class _Staged(NamedTuple):
-    offset: int
-    host: np.ndarray
+CAPTURE_AT = 3
+"""A shape gets a context and a graph of its own once it has come this often."""
 
 
 @dataclass
@@ -30,55 +27,61 @@ class _Call:
     """A context that is set up for one set of shapes and addresses."""
 
     context: Any
-    inputs: dict[str, _Staged] = field(default_factory=dict)
-    outputs: dict[str, _Staged] = field(default_factory=dict)
-    input_bytes: int = 0
-    total_bytes: int = 0
+    layout: Layout
     graph: Any = None
 
 
 class Runner:
-    """Inputs and outputs pass through one pinned buffer and its twin on the device, one copy each way.
+    """All contexts share one scratch buffer, since calls never overlap.
 
-    All contexts share one scratch buffer, since calls never overlap.
+    It captures graphs if it has an `on_failed_capture`, which is told the cause if it has to stop.
     """
 
-    def __init__(self, trt: Any, engine: Any, gpu: Gpu, manifest: Manifest, graph: str, capture: bool) -> None:
-        self._trt, self._engine, self._gpu, self._capture = trt, engine, gpu, capture
+    def __init__(
+        self,
+        trt: Any,
+        engine: Any,
+        gpu: Gpu,
+        manifest: Manifest,
+        graph: str,
+        on_failed_capture: Callable[[str], None] | None,
+    ) -> None:
+        self._trt, self._engine, self._gpu, self._on_failed_capture = trt, engine, gpu, on_failed_capture
+        self._capture = on_failed_capture is not None
+        self._names = {engine.get_tensor_name(index) for index in range(engine.num_io_tensors)}
         self._outputs = {spec.name: np.dtype(spec.dtype) for spec in manifest.graphs[graph].outputs}
+        self.shortlists = manifest.generates and self._names >= set(OUTPUTS)  # Format 1's engines have none.
+        if self.shortlists:
+            self._outputs = {name: dtype for name, (_, dtype) in output_shapes((), 0).items()}
+        self.staging, self.profiles = Staging(gpu), engine.num_optimization_profiles
         self._captured: OrderedDict[Any, _Call] = OrderedDict()
         self._seen: dict[Any, int] = {}
-        self._host = self._device = Buffer(0, 0)
         self._scratch = gpu.allocate(engine.device_memory_size_v2)
         self._cache: Any = None
-        self._enqueued = False
-        self._configs = [self._config(profile) for profile in range(engine.num_optimization_profiles)]
-        self._contexts = [self._context(profile) for profile in range(engine.num_optimization_profiles)]
+        self._configs = [self._config(profile) for profile in range(self.profiles)]
+        self._contexts = [self._context(profile) for profile in range(self.profiles)]
 
-    def run(self, arrays: Arrays, state: Bindings | None) -> dict[str, np.ndarray]:
-        if self._enqueued:  # An interrupted call is still on the stream, and would read the inputs of this one.
-            self._gpu.synchronise()
-        decoding = state is not None and arrays["tokens"].shape[1] == 1
+    def run(
+        self, arrays: Arrays, state: Bindings | None, whole: Sequence[tuple[int, int]] = ()
+    ) -> dict[str, np.ndarray]:
+        self.staging.settle()
+        profile = PREFILL
+        if state is not None:
+            batch, length = arrays["tokens"].shape
+            profile = DECODE if length == 1 else SHARED if batch > 1 else PREFILL
+        arrays = {name: array for name, array in arrays.items() if name in self._names}
         key = (state, *(array.shape for array in arrays.values()))
         call, capture = self._captured.get(key), False
         if call is not None:
             self._captured.move_to_end(key)
         else:
-            capture = decoding and self._capture and self._is_due(key)
-            context = self._context(DECODE) if capture else self._contexts[DECODE if decoding else PREFILL]
-            call = self._prepare(context, arrays, state)
+            capture = profile == DECODE and self._capture and self._is_due(key)
+            call = self._prepare(self._context(DECODE) if capture else self._contexts[profile], arrays, state)
         for name, array in arrays.items():
-            call.inputs[name].host[...] = array
-        self._enqueued = True
-        if call.graph is not None:
-            self._gpu.call("cudaGraphLaunch", call.graph, self._gpu.stream)
-        else:
-            self._enqueue(call)
-        self._gpu.synchronise()
-        self._enqueued = False
-        results = {name: staged.host.copy() for name, staged in call.outputs.items()}
+            call.layout.host[name][...] = array
+        results = self.staging.call(call.layout, partial(self._enqueue, call), whole)
         if capture:  # It has now run once uncaptured, as TensorRT requires.
-            self._record(key, call)
+            self._keep(key, call)
         return results
 
     def drop_graphs(self) -> None:
@@ -94,7 +97,7 @@ class Runner:
 
     def _is_due(self, key: Any) -> bool:
         self._seen[key] = self._seen.get(key, 0) + 1
-        return self._seen[key] == _CAPTURE_AT
+        return self._seen[key] == CAPTURE_AT
 
     def _config(self, profile: int) -> Any:
         config = _required(self._engine.create_runtime_config(), "create a runtime config")
@@ -115,8 +118,8 @@ class Runner:
 
     def _prepare(self, context: Any, arrays: Arrays, state: Bindings | None) -> _Call:
         state = state or Bindings()
-        shapes = {name: array.shape for name, array in arrays.items()} | {x.name: x.shape for x in state.inputs}
-        for name, shape in shapes.items():
+        bound = [x for x in state.inputs if x.name in self._names]
+        for name, shape in ({name: x.shape for name, x in arrays.items()} | {x.name: x.shape for x in bound}).items():
             _required(context.set_input_shape(name, shape), f"take {name} with shape {list(shape)}")
         if missing := context.infer_shapes():
             raise BackendError(f"TensorRT has no shape for {', '.join(missing)}; run `mdha build` again")
@@ -124,41 +127,41 @@ class Runner:
         outputs = {name: (tuple(context.get_tensor_shape(name)), dtype) for name, dtype in self._outputs.items()}
         if any(size < 0 for shape, _ in outputs.values() for size in shape):
             raise BackendError("an output's shape depends on the data, which this back end cannot run; use another")
-
-        call = _Call(context, input_bytes=_size(inputs.values()))
-        call.total_bytes = call.input_bytes + _size(outputs.values())
-        self._reserve(call.total_bytes)
-        offset = 0
-        for staged, tensors in ((call.inputs, inputs), (call.outputs, outputs)):
-            for name, (shape, dtype) in tensors.items():
-                staged[name] = _Staged(offset, np.ndarray(shape, dtype, self._host.owner, offset))
-                offset += _size([(shape, dtype)])
-        addresses = {name: self._device.address + x.offset for name, x in (call.inputs | call.outputs).items()}
-        for name, address in (addresses | {x.name: x.address for x in state.inputs + state.outputs}).items():
+        layout = self.staging.lay_out(inputs, outputs, self.drop_graphs)
+        for name, address in (
+            self.staging.addresses(layout) | {x.name: x.address for x in bound + state.outputs}
+        ).items():
             _required(context.set_tensor_address(name, address), f"bind {name}")
-        return call
-
-    def _reserve(self, size: int) -> None:
-        if size > self._device.size:
-            self.drop_graphs()
-            old, self._device = (self._host, self._device), Buffer(0, 0)
-            for buffer in old:
-                self._gpu.free(buffer)
-            size = 1 << (size - 1).bit_length()
-            self._host = self._gpu.allocate_pinned(size)
-            self._device = self._gpu.allocate(size)
+        return _Call(context, layout)
 
     def _enqueue(self, call: _Call) -> None:
-        host, device, split = self._host.address, self._device.address, call.input_bytes
-        self._gpu.transfer(device, host, split)
+        if call.graph is not None:
+            self._gpu.call("cudaGraphLaunch", call.graph, self._gpu.stream)
+            return
+        self.staging.send(call.layout)
         _required(call.context.execute_async_v3(self._gpu.stream), "run the engine")
-        self._gpu.transfer(host + split, device + split, call.total_bytes - split)
+        self.staging.receive(call.layout)
 
-    def _record(self, key: Any, call: _Call) -> None:
-        """Capturing runs nothing. The graph keeps its context, whose state it has frozen."""
+    def _keep(self, key: Any, call: _Call) -> None:
+        """The graph keeps its context, whose state it has frozen."""
+        try:
+            call.graph = self._record(call)
+        except RuntimeError as error:  # BackendError, or TensorRT's own
+            self._capture = False
+            assert self._on_failed_capture is not None
+            self._on_failed_capture(brief(error))
+            return
+        self._captured[key] = call
+        if len(self._captured) > MAX_GRAPHS:
+            oldest, evicted = self._captured.popitem(last=False)
+            self._gpu.call("cudaGraphExecDestroy", evicted.graph)
+            self._seen.pop(oldest, None)
+
+    def _record(self, call: _Call) -> Any:
+        """Capturing runs nothing."""
         gpu, capturable = self._gpu, getattr(call.context, "is_stream_capturable", None)
         if capturable is not None and not capturable(gpu.stream):
-            return
+            raise BackendError("TensorRT says that this engine cannot be captured")
         gpu.call("cudaStreamBeginCapture", gpu.stream, gpu.cuda.cudaStreamCaptureMode.cudaStreamCaptureModeRelaxed)
         graph = None
         try:
@@ -166,21 +169,10 @@ class Runner:
                 self._enqueue(call)
             finally:
                 graph = gpu.call("cudaStreamEndCapture", gpu.stream)
-            call.graph = gpu.call("cudaGraphInstantiate", graph, 0)
-        except BackendError as error:
-            raise BackendError(f"cannot capture a CUDA graph ({error}); set MDHA_CUDA_GRAPHS=0") from None
+            return gpu.call("cudaGraphInstantiate", graph, 0)
         finally:
             if graph is not None:
                 gpu.call("cudaGraphDestroy", graph)
-        self._captured[key] = call
-        if len(self._captured) > MAX_GRAPHS:
-            oldest, evicted = self._captured.popitem(last=False)
-            gpu.call("cudaGraphExecDestroy", evicted.graph)
-            self._seen.pop(oldest, None)
-
-
-def _size(tensors: Iterable[tuple[tuple[int, ...], np.dtype]]) -> int:
-    return sum(aligned(max(1, math.prod(shape) * dtype.itemsize)) for shape, dtype in tensors)
 
 
 def _required(result: Any, action: str) -> Any:

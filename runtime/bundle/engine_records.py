@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from mdha.errors import BundleError, UnavailableError, brief
 
+from ..backends.base import SharedCall
 from ..graph.tensorrt import lower_for_tensorrt
 from .checked import CheckedTensor
 from .files import ENGINE_FILE, Bundle, digest, file_hash
@@ -20,11 +21,13 @@ from .manifest import Manifest, Record
 
 Flavour = Literal["tensorrt", "rtx"]
 PACKAGES: dict[Flavour, str] = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+AttentionForm = Literal["in place", "fused", "decomposed"]
 Shapes = dict[str, tuple[list[int], list[int], list[int]]]
 """For each input: its least, usual and greatest shape."""
 
-PREFILL, DECODE = 0, 1
+PREFILL, DECODE, SHARED = 0, 1, 2
 _RTX_DEFAULT = ["sm80", "sm86", "sm89", "sm120", "sm121"]
+_LEAST_ARCH = {"bf16": 80, "fp8": 89}
 
 
 class BuildOptions(Record):
@@ -48,12 +51,14 @@ class EngineRecord(Record):
     version: str
     platform: str
     targets: list[str]
-    """Empty for TensorRT-RTX's default: Ampere and later RTX cards."""
+    """The GPUs that it has code for. Engines of format 1's time left TensorRT-RTX's default ones out."""
     options: BuildOptions
     plans: dict[str, str] = {}
     """For each graph, its file."""
     sha256: dict[str, str] = {}
     rewrites: dict[str, int] = {}
+    attention: dict[str, AttentionForm] = {}
+    """For each graph, the best form that TensorRT could build."""
     notes: list[str] = []
 
 
@@ -82,12 +87,17 @@ def read_records(bundle: Bundle, strict: bool = True) -> list[EngineRecord]:
     return records
 
 
+def step_vocabulary(manifest: Manifest, graph: str) -> int:
+    """0 unless the graph is a generator's step."""
+    return manifest.vocab_size if manifest.generates and graph == "model" else 0
+
+
 def lowering_hash(bundle: Bundle, plugin: bool) -> str:
     """Of the graphs and profiles that TensorRT would be given today. `graph_hash` stands for the stored weights."""
     parts: list[Any] = []
     for graph in bundle.manifest.graphs:
         model = bundle.read_graph(graph)
-        lower_for_tensorrt(model, plugin, True)
+        lower_for_tensorrt(model, plugin, True, True, step_vocabulary(bundle.manifest, graph))
         for value in (value for inner in model.graphs() for value in inner.initializers.values()):
             if isinstance(tensor := value.const_value, CheckedTensor):
                 value.const_value = ir.ExternalTensor(
@@ -138,15 +148,30 @@ def version_mismatch(record: EngineRecord, bundle: Bundle, version: str) -> str 
     return None
 
 
-def gpu_mismatch(record: EngineRecord, gpu_name: str, arch: str) -> str | None:
-    targets = record.targets or _RTX_DEFAULT
+def default_targets(manifest: Manifest) -> list[str]:
+    """TensorRT-RTX's own default is these, but it silently leaves out a GPU that lacks the precision."""
+    return [arch for arch in _RTX_DEFAULT if has_precision(arch, manifest.precision)]
+
+
+def has_precision(arch: str, precision: str) -> bool:
+    return int(arch[2:]) >= _LEAST_ARCH.get(precision, 0)
+
+
+def gpu_mismatch(record: EngineRecord, manifest: Manifest, gpu_name: str, arch: str) -> str | None:
+    targets = record.targets or default_targets(manifest)
     if arch in targets or (record.options.hardware_compatibility == "ampere_plus" and int(arch[2:]) >= 80):
         return None
     return f"was built for {', '.join(targets)}, but this GPU is {arch} ({gpu_name})"
 
 
+def shared_call(manifest: Manifest) -> SharedCall | None:
+    """At most four times a full chunk's tokens, and no more logits than it has, which bounds an engine's memory."""
+    rows, length = min(manifest.limits.max_batch, 16), min(manifest.limits.max_chunk or 1, 64)
+    return SharedCall(rows, length, min(length, 16)) if rows > 1 and length > 1 else None
+
+
 def profiles(manifest: Manifest, graph: str) -> list[Shapes]:
-    """A decoder has two: a chunk of one row, and one token for each of many rows.
+    """A decoder has three: a chunk of one row, one token for each of many rows, and several short prompts.
 
     Each shape comes from one table of axis sizes, so axes that share a name cannot disagree.
     """
@@ -158,9 +183,12 @@ def profiles(manifest: Manifest, graph: str) -> list[Shapes]:
     if base.get("batch") == (1, 1, 1):  # TensorRT-RTX 1.7 fails on some integer graphs with a fixed batch.
         tables = [base | {"batch": (1, 1, 2)}]
     if manifest.generates and graph == "model":
-        shapes |= {state.name: ["batch", *state.shape] for state in manifest.state}
+        shapes |= {state.name: ["batch", *state.shape] for state in manifest.state} | {"targets": shapes["select"]}
         # With a length that is always 1, TensorRT-RTX 1.7 finds no fused attention kernel.
         tables = [base | {"batch": (1, 1, 1)}, base | {"length": (1, 1, 2), "selected": (1, 1, 1)}]
+        if most := shared_call(manifest):
+            sizes = {"batch": (1, most.rows, most.rows), "length": (1, min(16, most.length), most.length)}
+            tables.append(base | sizes | {"selected": (1, 1, most.selected)})
 
     def sized(shape: list[int | str], table: dict[str, tuple[int, int, int]], which: int) -> list[int]:
         return [table[axis][which] if isinstance(axis, str) else axis for axis in shape]

@@ -1,5 +1,6 @@
 """logits -> their largest, their log-sum-exp and those of given ids, so that a step need not bring them all back."""
 
+import numpy as np
 import onnx_ir as ir
 
 from .editing import Builder
@@ -9,7 +10,14 @@ MOST_TOP = 256
 SIZE = 384
 """The rest is room for ties and banned ids. At 8 bytes each, a row stays under 4 KB."""
 OUTPUTS = ("top_ids", "top_logits", "totals", "target_logits")
-"""[batch, selected, SIZE] twice, then [batch, selected] twice. The new input "targets" is [batch, selected] too."""
+"""The last are the logits of the new input "targets", which has the shape of "select"."""
+
+
+def output_shapes(selected: tuple[int, ...], vocab_size: int) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+    """With their types, for a `select` of this shape."""
+    listed, wide = (*selected, min(SIZE, vocab_size)), np.dtype("float32")
+    added = (listed, np.dtype("int32")), (listed, wide), (selected, wide), (selected, wide)
+    return {"logits": ((*selected, vocab_size), wide)} | dict(zip(OUTPUTS, added, strict=True))
 
 
 def add_shortlist(model: ir.Model, vocab_size: int) -> None:

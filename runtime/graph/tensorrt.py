@@ -5,18 +5,37 @@ import onnx_ir as ir
 
 from mdha.plugins.causal_conv import NAME, NAMESPACE
 
+from .accumulation import sum_in_fp32
 from .composites import DOMAIN, expand, lift
 from .editing import Builder, add_weight, array_of, attributes_of, inputs_of, nodes_of
+from .in_place import Reading, attend_in_place, drop_unread_inputs
+from .shortlist import add_shortlist
+
+_HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-def lower_for_tensorrt(model: ir.Model, plugin: bool, fused_attention: bool) -> dict[str, int]:
-    sites = {}
-    if plugin:
-        lift(model)
-        sites["plugin convolutions"] = insert_plugin(model)
-        expand(model)
-    fused = mark_attentions(model, fused_attention)
-    return {name: count for name, count in (sites | {"fused attentions": fused}).items() if count}
+def lower_for_tensorrt(
+    model: ir.Model, plugin: bool, fused_attention: bool, in_place: bool = True, vocab_size: int = 0
+) -> dict[str, int]:
+    """`in_place` needs the `TRT_Attention` operator, which TensorRT 10 lacks. A step has a `vocab_size`."""
+    lift(model)
+    sites = {"plugin convolutions": insert_plugin(model) if plugin else 0}
+    direct = attend_in_place(model, lambda x: x.dtype in _HALF, _attend) if fused_attention and in_place else 0
+    expand(model)
+    sum_in_fp32(model)
+    sites |= {"fused attentions": direct + mark_attentions(model, fused_attention), "attentions in place": direct}
+    if vocab_size:
+        add_shortlist(model, vocab_size)
+        drop_unread_inputs(model)
+    return {name: count for name, count in sites.items() if count}
+
+
+def _attend(op: Builder, reading: Reading, qkv: list[ir.Value], mask: ir.Value | None, lengths: ir.Value) -> ir.Value:
+    """It applies no scale. Only its fused kernel skips the keys past the lengths, so fp32 keeps the Slice."""
+    q, *caches = qkv
+    q = op("Mul", q, np.array(reading.settings["scale"], reading.dtype.numpy()))
+    kind = {"causal_kind": "lower_right"} if reading.causal else {}
+    return op("TRT_Attention", q, *caches, mask, None, op("Cast", lengths, to=ir.DataType.INT32), **kind)
 
 
 def mark_attentions(model: ir.Model, fused: bool) -> int:
@@ -26,7 +45,7 @@ def mark_attentions(model: ir.Model, fused: bool) -> int:
     """
     count = 0
     for node in nodes_of(model, "Attention"):
-        if fused and inputs_of(node)[0].dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+        if fused and inputs_of(node)[0].dtype in _HALF:
             count += 1
         else:
             node.attributes.add(ir.AttrInt64("TRT_decomposable", 1))

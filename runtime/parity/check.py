@@ -12,6 +12,7 @@ from .cases import Case, Results
 from .compare import Comparison
 from .report import Report
 from .runner import run_cases
+from .serving import check_serving
 from .tolerances import Tolerances, tolerances_of
 
 
@@ -44,5 +45,9 @@ def check(backend: Backend, cases: list[Case], report: Report, progress: Progres
     for result in run_cases(backend, cases):
         results.append(result)
         progress(f"Checking parity on {backend.name}", len(results), len(cases))
-    Comparison(backend, cases, results, Tolerances(**report.tolerances)).add_to(report)
+    comparison = Comparison(backend, cases, results, Tolerances(**report.tolerances))
+    comparison.add_to(report)
+    if backend.identity is not None and backend.manifest.generates:
+        progress(f"Checking batches, forks and restores on {backend.name}", 0, 0)
+        check_serving(backend, cases, comparison, report)
     return results

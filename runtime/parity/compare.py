@@ -1,5 +1,6 @@
 """The one comparer: results against a reference, as numbers beside tolerances."""
 
+import copy
 import math
 from collections.abc import Iterator
 
@@ -53,6 +54,14 @@ class Comparison:
         if case.rows:
             errors, steps = _output_errors(case.expected["source"], actual, self._logits), _logit_steps(case)
             report.by_step[self._name] = [float(errors[steps == step].max()) for step in np.unique(steps)]
+
+    @np.errstate(all="ignore")
+    def add_repeats_to(self, report: Report, runs: list[tuple[Case, Results]]) -> None:
+        """Other runs of the same sequences. They are held to the same bounds, and count towards no mean."""
+        repeats = copy.copy(self)
+        repeats._runs = runs
+        report.measurements += repeats._errors()
+        report.departure = report.departure or repeats.departure()
 
     def _trace_errors(self, expected: Results, actual: Results) -> Iterator[tuple[str, np.ndarray]]:
         """Only some back ends show their stages. State that either side lacks is an infinite error."""

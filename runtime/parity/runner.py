@@ -1,12 +1,13 @@
 """Running recorded cases on a back end, through the same pool as generation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 
 import numpy as np
 
 from ..backends.base import Backend
 from ..state.pool import Pool
+from ..state.slots import Slot
 from .cases import Case, Results
 from .recorder import Recorder
 
@@ -16,7 +17,7 @@ def run_cases(backend: Backend, cases: list[Case]) -> Iterator[Results]:
         yield from (_run_stateless(backend, case) for case in cases)
         return
     with closing(Pool(backend, slots=max(len(case.rows) for case in cases))) as pool:
-        yield from (_run_steps(pool, case) for case in cases)
+        yield from (run_steps(pool, case) for case in cases)
 
 
 @np.errstate(all="ignore")  # A broken model's NaN is a finding, not a warning.
@@ -32,11 +33,14 @@ def _run_stateless(backend: Backend, case: Case) -> Results:
 
 
 @np.errstate(all="ignore")
-def _run_steps(pool: Pool, case: Case) -> Results:
+def run_steps(pool: Pool, case: Case, before_step: Callable[[Slot], Slot] | None = None) -> Results:
+    """`before_step` may do anything to a slot, and returns one that holds the same sequence."""
     recorder = Recorder(case)
     slots = [pool.acquire(row.source) for row in case.rows]
     for step in range(len(case.rows[0].chunks)):
         fed = [(i, row, slots[i].length, row.chunks[step]) for i, row in enumerate(case.rows) if row.chunks[step]]
+        if before_step and fed:
+            slots = [before_step(slot) for slot in slots]
         tokens = [row.tokens[start : start + size] for _, row, start, size in fed]
         tails = [
             start + size - next((p for p in row.scored if start <= p < start + size), start + size - 1)

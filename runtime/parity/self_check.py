@@ -32,9 +32,9 @@ def cache_folder() -> Path:
 
 @cache
 def _code() -> list[str]:
-    """Of the code that lowers a graph, sets its profiles and runs it. An engine's own hash is in `identity`."""
+    """Of the code that lowers a graph, runs it and checks it. An engine's own hash is in `identity`."""
     runtime = Path(__file__).parents[1]
-    folders = ("backends", "bundle", "graph", "state")
+    folders = ("backends", "bundle", "graph", "parity", "state")
     return [file_hash(file) for folder in folders for file in sorted((runtime / folder).rglob("*.py"))]
 
 

@@ -3,11 +3,14 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import onnx_ir as ir
 
 from mdha.runtime.bundle.files import open_bundle, seal
 from mdha.runtime.graph.editing import read_graph
+
+RELEASED = Path(__file__).parents[1] / "released" / "format-1-kinds"
 
 
 def copied(path, target):

@@ -12,6 +12,8 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.bindings import runtime as real
 
+from mdha.runtime.backends.onnx import open_session
+
 OK = real.cudaError_t.cudaSuccess
 
 
@@ -27,8 +29,10 @@ class FakeCuda:
     def __init__(self):
         self._thread, self._handles = threading.local(), itertools.count(1)
         self._memory, self._freed, self._streams, self._graphs = {}, [], {}, {}
-        self.started = set()
+        self.started, self.spoils_captures = set(), False
         self.arch, self.driver, self.fail, self.launches, self.downloaded = (8, 9), 13000, None, 0, 0
+        self.synchronisations = self.allocations = self.returned = 0
+        """`downloaded` counts the bytes that reach pageable memory, and `returned` all that reach the host."""
 
     def __getattribute__(self, name):
         if name == object.__getattribute__(self, "__dict__").get("fail"):
@@ -51,6 +55,16 @@ class FakeCuda:
         found = self._stream(stream)
         (found.queue if found.captured is None else found.captured).append(work)
 
+    def drain(self, stream):
+        """For a library that computes at once, in order on our stream."""
+        before, found = self.cuCtxGetCurrent()[1], self._streams[stream]
+        self.cuCtxSetCurrent(found.device)
+        try:
+            while found.queue:
+                found.queue.pop(0)()
+        finally:
+            self.cuCtxSetCurrent(before)
+
     def capturing(self, stream):
         return self._stream(stream).captured is not None
 
@@ -68,6 +82,7 @@ class FakeCuda:
 
     def _allocate(self, size, kind):
         assert size > 0 and not any(stream.captured is not None for stream in list(self._streams.values()))
+        self.allocations += 1
         block = np.full(size + 256, 0xFF, np.uint8)
         address = -(-block.ctypes.data // 256) * 256
         self._memory[address] = (size, kind, block)
@@ -117,8 +132,8 @@ class FakeCuda:
 
     def cudaStreamSynchronize(self, stream):
         assert not self.capturing(stream)
-        while self._streams[stream].queue:
-            self._streams[stream].queue.pop(0)()
+        self.synchronisations += 1
+        self.drain(stream)
         return (OK,)
 
     def cudaMalloc(self, size):
@@ -147,6 +162,7 @@ class FakeCuda:
         def work():
             to, _ = (self._kind(at, pitch * (height - 1) + width) for at, pitch in ((dst, dpitch), (src, spitch)))
             self.downloaded += width * height * (to == "pageable")
+            self.returned += width * height * (to in ("pageable", "pinned"))
             for row in range(height):
                 assert abs(dst + row * dpitch - src - row * spitch) >= width, "overlapping copy"
                 ctypes.memmove(dst + row * dpitch, src + row * spitch, width)
@@ -161,6 +177,9 @@ class FakeCuda:
 
     def cudaStreamEndCapture(self, stream):
         handle, found = next(self._handles), self._stream(stream)
+        if self.spoils_captures:
+            found.captured = None
+            return real.cudaError_t.cudaErrorStreamCaptureInvalidated, None
         self._graphs[handle], found.captured = found.captured, None
         return OK, handle
 
@@ -185,3 +204,20 @@ class FakeCuda:
         for work in self._graphs[graphExec]:
             self.enqueue(stream, work)
         return (OK,)
+
+
+class StreamSession:
+    """onnxruntime's CPU provider in the place of its CUDA one. It sees our copies only if it was given our stream."""
+
+    def __init__(self, cuda, model, options, providers):
+        ((_, settings),) = providers
+        self._cuda, self._stream = cuda, int(settings["user_compute_stream"])
+        self._session = open_session(model, options, ["CPUExecutionProvider"])
+
+    def __getattr__(self, name):
+        return getattr(self._session, name)
+
+    def run_with_iobinding(self, binding, options):
+        self._cuda.drain(self._stream)
+        self._cuda.synchronisations += options.get_run_config_entry("disable_synchronize_execution_providers") != "1"
+        self._session.run_with_iobinding(binding, options)

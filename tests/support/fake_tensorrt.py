@@ -5,17 +5,20 @@ It takes only the bytes of a really built plan, and holds callers to the contrac
 
 import hashlib
 import math
+import os
 import threading
 import weakref
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import tensorrt_rtx as real
 
+from mdha.export.tensorrt.builder_process import make_config
 from mdha.export.tensorrt.network import parse_graph
-from mdha.runtime.bundle.engine_records import profiles, read_records
+from mdha.runtime.bundle.engine_records import read_records
 from mdha.runtime.bundle.files import open_bundle
-from tests.support.replay import Replay
+from tests.support.replay import Replay, dtype_of
 
 LOGGER = real.Logger(real.Logger.ERROR)
 _SCRATCH_BYTES = 4096
@@ -25,7 +28,24 @@ def replay_of(bundle, graph="model"):
     return Replay(real, parse_graph(real, LOGGER, bundle, graph, plugin=False, fused_attention=True))
 
 
+def configured(parsed, bundle, graph, record):
+    """The real builder's config, and the profiles that were added to it: each input's least, usual and most."""
+    added, add = [], real.IBuilderConfig.add_optimization_profile
+    with (
+        mock.patch.dict(os.environ, POLYGRAPHY_USE_TENSORRT_RTX="1"),
+        mock.patch("polygraphy.config.USE_TENSORRT_RTX", True),
+        mock.patch.object(
+            real.IBuilderConfig, "add_optimization_profile", lambda c, x: (added.append(x), add(c, x))[1]
+        ),
+    ):
+        config = make_config(real, parsed, bundle, graph, record, None)
+    names = [parsed.network.get_input(index).name for index in range(parsed.network.num_inputs)]
+    return config, [{name: [tuple(shape) for shape in profile.get_shape(name)] for name in names} for profile in added]
+
+
 class FakeTensorRT:
+    """`fault(call, results)` may spoil an engine's results. `calls` has each run's profile, inputs and capture."""
+
     Logger = real.Logger
     ExecutionContextAllocationStrategy = real.ExecutionContextAllocationStrategy
     DynamicShapesKernelSpecializationStrategy = real.DynamicShapesKernelSpecializationStrategy
@@ -33,12 +53,12 @@ class FakeTensorRT:
 
     def __init__(self, cuda):
         self.cuda, self.plans, self.alive = cuda, {}, weakref.WeakSet()
-        self.deserialised, self.runs, self.damage = 0, 0, 0.0
+        self.deserialised, self.calls, self.fault, self.capturable = 0, [], None, True
 
     def add(self, path):
         bundle = open_bundle(path)
         for record in read_records(bundle):
-            self.plans |= {sha: (bundle, graph) for graph, sha in record.sha256.items()}
+            self.plans |= {sha: (bundle, graph, record) for graph, sha in record.sha256.items()}
 
     def Runtime(self, logger):
         return Runtime(self)
@@ -74,14 +94,23 @@ class IRuntimeConfig:
 class ICudaEngine:
     device_memory_size_v2 = _SCRATCH_BYTES
 
-    def __init__(self, runtime, bundle, graph):
+    def __init__(self, runtime, bundle, graph, record):
         self._runtime, self._library = weakref.ref(runtime), runtime._library
-        self._replay, self._profiles = replay_of(bundle, graph), profiles(bundle.manifest, graph)
+        form = record.attention.get(graph, "fused")
+        parsed = parse_graph(real, LOGGER, bundle, graph, False, form != "decomposed", form == "in place")
+        self._replay, self._profiles = Replay(real, parsed), configured(parsed, bundle, graph, record)[1]
         self._library.alive.add(self)
 
     @property
     def num_optimization_profiles(self):
         return len(self._profiles)
+
+    @property
+    def num_io_tensors(self):
+        return len(self._replay.inputs | self._replay.outputs)
+
+    def get_tensor_name(self, index):
+        return [*self._replay.inputs, *self._replay.outputs][index]
 
     def create_runtime_config(self):
         return IRuntimeConfig()
@@ -95,14 +124,14 @@ class IExecutionContext:
     def __init__(self, engine):
         self._engine, self._library, self._replay = weakref.ref(engine), engine._library, engine._replay
         self._profile, self._shapes, self._addresses, self._scratch = engine._profiles[0], {}, {}, None
+        self._index = 0
         self._changes, self._ran_at, self._busy, self._output_shapes = 0, None, threading.Lock(), {}
         self._library.alive.add(self)
 
     def set_optimization_profile_async(self, profile_index, stream_handle):
         assert stream_handle and not self._library.cuda.capturing(stream_handle)
-        self._profile, self._shapes = self._engine()._profiles[profile_index], {}
+        self._index, self._profile, self._shapes = profile_index, self._engine()._profiles[profile_index], {}
         self._changes += 1
-        return True
 
     def set_device_memory(self, memory, size):
         assert memory % 256 == 0 and size >= _SCRATCH_BYTES
@@ -128,8 +157,8 @@ class IExecutionContext:
     def get_tensor_shape(self, name):
         assert not self.infer_shapes()
         shape = tuple(self._replay.outputs[name].shape)
-        if name == "logits":
-            return (*self._shapes["select"], shape[2])
+        if "select" in self._shapes:
+            return (*self._shapes["select"], *shape[2:])
         key = tuple(self._shapes.values())
         if key not in self._output_shapes:
             zeros = {x: np.zeros(self._shapes[x], self._dtype(x)) for x in self._replay.inputs}
@@ -144,7 +173,7 @@ class IExecutionContext:
         return True
 
     def is_stream_capturable(self, stream):
-        return True
+        return self._library.capturable
 
     def execute_async_v3(self, stream_handle):
         assert self._busy.acquire(blocking=False), "two threads are in one context"
@@ -154,7 +183,7 @@ class IExecutionContext:
             self._busy.release()
 
     def _dtype(self, name):
-        return np.dtype(real.nptype((self._replay.inputs | self._replay.outputs)[name].dtype))
+        return dtype_of((self._replay.inputs | self._replay.outputs)[name].dtype)
 
     def _execute(self, stream):
         replay, library, cuda = self._replay, self._library, self._library.cuda
@@ -167,6 +196,7 @@ class IExecutionContext:
         if cuda.capturing(stream):
             assert self._ran_at == self._changes, "captured without an ordinary run at these shapes"
         self._ran_at = self._changes
+        call = SimpleNamespace(profile=self._index, shapes=dict(self._shapes), captured=cuda.capturing(stream))
         frozen = SimpleNamespace(changes=self._changes, context=weakref.ref(self))
         shapes, addresses, types = (
             dict(self._shapes),
@@ -184,9 +214,12 @@ class IExecutionContext:
                 data = cuda.device_bytes(addresses[name], math.prod(shape) * types[name].itemsize)
                 return data.view(types[name]).reshape(shape)
 
-            library.runs += 1
-            for name, result in replay({name: array(name, shape).copy() for name, shape in shapes.items()}).items():
-                array(name, result.shape)[...] = result + library.damage if name.endswith("1.conv.next") else result
+            library.calls.append(call)
+            results = replay({name: array(name, shape).copy() for name, shape in shapes.items()})
+            if library.fault:
+                library.fault(call, results)
+            for name, result in results.items():
+                array(name, result.shape)[...] = result
 
         cuda.enqueue(stream, work)
         return True

@@ -3,9 +3,11 @@
 Each layer follows TensorRT's documented meaning, not ONNX's. An unknown layer or an unused input fails.
 """
 
+import ctypes
 import functools
 import graphlib
 
+import ml_dtypes
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,50 @@ import torch.nn.functional as F
 
 class ReplayError(AssertionError):
     pass
+
+
+_TYPES = {
+    "FLOAT": np.float32,
+    "HALF": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "FP8": ml_dtypes.float8_e4m3fn,
+    "INT4": np.int8,
+    "INT8": np.int8,
+    "UINT8": np.uint8,
+    "INT32": np.int32,
+    "INT64": np.int64,
+    "BOOL": bool,
+}
+_NARROW = {np.dtype(_TYPES[name]) for name in ("HALF", "BF16", "FP8")}
+
+
+def dtype_of(data_type):
+    return np.dtype(_TYPES[data_type.name])
+
+
+class _Weights(ctypes.Structure):
+    """`nvinfer1::Weights`, as NvInferRuntime.h declares it."""
+
+    _fields_ = [("type", ctypes.c_int32), ("values", ctypes.c_void_p), ("count", ctypes.c_int64)]
+
+
+def _array(weights):
+    """The bindings give no array for a type that numpy lacks, only the wrapped struct."""
+    if isinstance(weights, np.ndarray):
+        return _widened(weights)
+    if not weights.size:
+        return np.zeros(0, np.float32)
+    struct = ctypes.POINTER(_Weights).from_address(id(weights) + object.__basicsize__).contents
+    assert (struct.type, struct.count) == (int(weights.dtype), weights.size)
+    if weights.dtype.name != "INT4":
+        dtype = dtype_of(weights.dtype)
+        return _widened(np.frombuffer(ctypes.string_at(struct.values, struct.count * dtype.itemsize), dtype))
+    pairs = np.frombuffer(ctypes.string_at(struct.values, (struct.count + 1) // 2), np.int8)
+    return np.stack([pairs << 4 >> 4, pairs >> 4], 1).ravel()[: struct.count]
+
+
+def _widened(x):
+    return x.astype(np.float32) if x.dtype in _NARROW else x
 
 
 def _torch(function):
@@ -23,6 +69,7 @@ def _torch(function):
 
 _BINARY = {
     "SUM": np.add,
+    "XOR": np.logical_xor,
     "SUB": np.subtract,
     "PROD": np.multiply,
     "DIV": lambda a, b: a / b if a.dtype.kind == "f" else np.trunc(a / b),
@@ -36,10 +83,14 @@ _BINARY = {
     "LESS": np.less,
     "GREATER": np.greater,
 }
-_UNARY = {"ABS": np.abs, "NOT": np.logical_not, "SQRT": np.sqrt, "RECIP": np.reciprocal, "ISNAN": np.isnan}
+_UNARY = {"NOT": np.logical_not, "RECIP": np.reciprocal, "NEG": np.negative, "ERF": _torch(torch.erf)}
+_UNARY |= {name: getattr(np, name.lower()) for name in ("ABS", "SQRT", "ISNAN", "ISINF", "EXP", "LOG", "SIN", "COS")}
+_UNARY |= {"FLOOR": np.floor, "CEIL": np.ceil, "SIGN": np.sign}
+_REDUCTIONS = {"SUM": np.sum, "AVG": np.mean, "MAX": np.max, "MIN": np.min, "PROD": np.prod}
 _ACTIVATIONS = {
     "RELU": _torch(F.relu),
     "SIGMOID": _torch(F.sigmoid),
+    "TANH": np.tanh,
     "GELU_ERF": _torch(F.gelu),
     "GELU_TANH": functools.partial(_torch(F.gelu), approximate="tanh"),
 }
@@ -75,7 +126,8 @@ def _slice(layer, x, start=None, size=None, stride=None, fill=None, axes=None):
 
 def _gather(layer, x, index):
     if layer.mode.name == "ELEMENT":
-        return np.take_along_axis(x, index, layer.axis)
+        within = tuple(slice(None if axis == layer.axis else size) for axis, size in enumerate(index.shape))
+        return np.take_along_axis(x[within], index, layer.axis)
     if layer.mode.name == "ND" and layer.num_elementwise_dims == 1:
         return np.stack([row[tuple(np.moveaxis(at, -1, 0))] for row, at in zip(x, index, strict=True)])
     if layer.mode.name == "ND" and layer.num_elementwise_dims == 0:
@@ -102,14 +154,14 @@ def _product(layer, a, b):
 
 def _convolution(layer, x):
     assert layer.padding_mode.name == "EXPLICIT_ROUND_DOWN"
-    kernel = layer.kernel.reshape(layer.num_output_maps, -1, *layer.kernel_size_nd)
+    kernel = _array(layer.kernel).reshape(layer.num_output_maps, -1, *layer.kernel_size_nd)
     x = np.pad(x, [(0, 0), (0, 0), *zip(layer.pre_padding, layer.post_padding, strict=True)])
     options = {
         "stride": tuple(layer.stride_nd),
         "dilation": tuple(layer.dilation_nd),
         "groups": layer.num_groups,
     }
-    return _torch(F.conv2d)(x, kernel, layer.bias if layer.bias.size else None, **options)
+    return _torch(F.conv2d)(x, kernel, _array(layer.bias) if layer.bias.size else None, **options)
 
 
 def _normalisation(layer, x, scale, bias):
@@ -118,15 +170,20 @@ def _normalisation(layer, x, scale, bias):
     return x / np.sqrt((x * x).mean(_axes(layer.axes), keepdims=True) + layer.epsilon) * scale + bias
 
 
-def _attention(layer, q, k, v, mask=None):
-    """Unscaled. Causal means upper-left, and a mask broadcasts over batch and heads only."""
-    attention = layer.attention
-    assert attention.norm_op.name == "SOFTMAX" and attention.key_value_lengths is None
-    if mask is not None and mask.shape[2:] != (q.shape[2], k.shape[2]):
+def _attention(layer, q, k, v, mask=None, scale=None, query_lengths=None, lengths=None):
+    """Unscaled. A mask broadcasts over batch and heads only, and a row's keys end at its length."""
+    attention, (count, capacity) = layer.attention, (q.shape[2], k.shape[2])
+    assert attention.norm_op.name == "SOFTMAX" and scale is None and query_lengths is None
+    if mask is not None and mask.shape[2:] != (count, capacity):
         raise ReplayError(f"{layer.name} would broadcast its mask over queries or keys")
-    causal = {"NONE": False, "UPPER_LEFT": True}[attention.causal_kind.name]
-    mask = np.where(mask, 0, -np.inf) if mask is not None and mask.dtype == bool else mask
-    return _torch(F.scaled_dot_product_attention)(q, k, v, mask, is_causal=causal, scale=1.0, enable_gqa=True)
+    ends = np.reshape(capacity if lengths is None else lengths, (-1, 1, 1, 1))
+    if not (ends.min() >= 1 and ends.max() <= capacity):
+        raise ReplayError(f"{layer.name} has a length outside its keys")
+    keys, queries = np.arange(capacity), np.arange(count)[:, None]
+    last = {"NONE": capacity, "UPPER_LEFT": queries, "LOWER_RIGHT": queries + ends - count}[attention.causal_kind.name]
+    mask = 0 if mask is None else np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
+    mask = np.where((keys < ends) & (keys <= last), mask, -np.inf)
+    return _torch(F.scaled_dot_product_attention)(q, k, v, mask, scale=1.0, enable_gqa=True)
 
 
 def _cache_update(layer, cache, new, at):
@@ -138,15 +195,52 @@ def _cache_update(layer, cache, new, at):
 
 
 def _rotary(layer, x, cos, sin, positions):
-    assert not layer.interleaved and layer.rotary_embedding_dim in (0, x.shape[-1])
-    (a, b), cos, sin = np.split(x, 2, -1), cos[positions][:, None], sin[positions][:, None]
-    return np.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+    size, cos, sin = layer.rotary_embedding_dim or x.shape[-1], cos[positions][:, None], sin[positions][:, None]
+    first, second = (
+        (np.s_[0:size:2], np.s_[1:size:2]) if layer.interleaved else (np.s_[: size // 2], np.s_[size // 2 : size])
+    )
+    turned, a, b = x.copy(), x[..., first], x[..., second]
+    turned[..., first], turned[..., second] = a * cos - b * sin, b * cos + a * sin
+    return turned
 
 
-def _dequantise(layer, codes, scales):
+def _spread(layer, scales, x, zero):
+    """One scale for the tensor, for each index of an axis, or for each block."""
+    assert zero is None or not zero.any()
+    if scales.size == 1:
+        return scales.item()
     if scales.ndim == 1:
-        return codes * np.expand_dims(scales, 1 - layer.axis)
-    return codes * np.kron(scales, np.ones(np.array(codes.shape) // scales.shape, scales.dtype))
+        return scales.reshape([-1 if axis == layer.axis else 1 for axis in range(x.ndim)])
+    if np.any(np.array(x.shape) % scales.shape):
+        raise ReplayError(f"{layer.name} has blocks that do not divide its tensor")
+    return np.kron(scales, np.ones(np.array(x.shape) // scales.shape, scales.dtype))
+
+
+def _dequantise(layer, codes, scales, zero=None):
+    return codes.astype(np.float32) * _spread(layer, scales, codes, zero)
+
+
+def _quantise(layer, x, scales, zero=None):
+    x = x / _spread(layer, scales, x, zero)
+    return {"INT8": np.rint(x).clip(-128, 127), "FP8": x.clip(-448, 448)}[layer.get_output(0).dtype.name]
+
+
+def _activation(layer, x):
+    return x.clip(layer.alpha, layer.beta) if layer.type.name == "CLIP" else _ACTIVATIONS[layer.type.name](x)
+
+
+def _pooling(layer, x):
+    assert layer.padding_mode.name == "EXPLICIT_ROUND_DOWN" and not any([*layer.pre_padding, *layer.post_padding])
+    pool = {"AVERAGE": F.avg_pool2d, "MAX": F.max_pool2d}[layer.type.name]
+    return _torch(pool)(x, kernel_size=tuple(layer.window_size_nd), stride=tuple(layer.stride_nd))
+
+
+def _top_k(layer, x, count=None):
+    """Ties go to the highest index here, so that nothing comes to rely on their order."""
+    (axis,) = _axes(layer.axes)
+    order = np.flip(np.argsort({"MAX": x, "MIN": -x}[layer.op.name], axis, kind="stable"), axis)
+    order = order.take(range(layer.k if count is None else count.item()), axis)
+    return np.take_along_axis(x, order, axis), order
 
 
 def _cumulative(layer, x, axis):
@@ -155,25 +249,26 @@ def _cumulative(layer, x, axis):
 
 
 _LAYERS = {
-    "Activation": lambda layer, x: _ACTIVATIONS[layer.type.name](x),
+    "Activation": _activation,
     "AttentionInput": _attention,
     "AttentionOutput": lambda layer, x: x,
     "Cast": lambda layer, x: x,
     "Concatenation": lambda layer, *parts: np.concatenate(parts, layer.axis),
-    "Constant": lambda layer: np.asarray(layer.weights).reshape(tuple(layer.shape)),
+    "Constant": lambda layer: _array(layer.weights).reshape(tuple(layer.shape)),
     "Convolution": _convolution,
     "Cumulative": _cumulative,
     "Dequantize": _dequantise,
     "ElementWise": lambda layer, a, b: _BINARY[layer.op.name](a, b),
+    "Einsum": lambda layer, *operands: np.einsum(layer.equation, *operands),
     "Fill": _fill,
     "Gather": _gather,
     "Identity": lambda layer, x: x,
     "KVCacheUpdate": _cache_update,
     "MatrixMultiply": _product,
     "Normalization": _normalisation,
-    "Reduce": lambda layer, x: {"SUM": np.sum, "AVG": np.mean}[layer.op.name](
-        x, _axes(layer.axes), keepdims=layer.keep_dims
-    ),
+    "Pooling": _pooling,
+    "Quantize": _quantise,
+    "Reduce": lambda layer, x: _REDUCTIONS[layer.op.name](x, _axes(layer.axes), keepdims=layer.keep_dims),
     "RotaryEmbedding": _rotary,
     "Scatter": _scatter,
     "Select": lambda layer, condition, a, b: np.where(condition, a, b),
@@ -182,6 +277,7 @@ _LAYERS = {
     "Slice": _slice,
     "SoftMax": lambda layer, x: _torch(F.softmax)(x, dim=_axes(layer.axes)[0]),
     "Squeeze": lambda layer, x, axes=None: x.squeeze(None if axes is None else tuple(axes.ravel())),
+    "TopK": _top_k,
     "Unary": lambda layer, x: _UNARY[layer.op.name](x),
     "Unsqueeze": lambda layer, x, axes: np.expand_dims(x, tuple(axes.ravel())),
 }
@@ -199,18 +295,34 @@ class Replay:
                 raise ReplayError(f"the replay does not know the layer type {layer.type.name}")
             layer.__class__ = getattr(trt, f"I{kind}Layer")
             inputs = [x and x.name for x in map(layer.get_input, range(layer.num_inputs))]
-            output = layer.get_output(0)
-            self._steps.append((_LAYERS[kind], layer, inputs, output.name, trt.nptype(output.dtype)))
+            outputs = {x.name: dtype_of(x.dtype) for x in map(layer.get_output, range(layer.num_outputs))}
+            self._steps.append((_LAYERS[kind], layer, inputs, outputs))
             if kind == "KVCacheUpdate":
-                self.aliases[output.name] = inputs[0]
+                self.aliases[layer.get_output(0).name] = inputs[0]
         if unused := self.inputs.keys() - {name for step in self._steps for name in step[2]}:
             raise ReplayError(f"TensorRT does not read the input {', '.join(sorted(unused))}")
-        by_output = {step[3]: step for step in self._steps}  # The parser adds some inputs after their layer.
-        order = graphlib.TopologicalSorter({name: step[2] for name, step in by_output.items()}).static_order()
-        self._steps = [by_output[name] for name in order if name in by_output]
+        makers = {name: index for index, step in enumerate(self._steps) for name in step[3]}
+        needs = {index: [makers[x] for x in step[2] if x in makers] for index, step in enumerate(self._steps)}
+        # The parser adds some inputs after their layer.
+        self._steps = [self._steps[index] for index in graphlib.TopologicalSorter(needs).static_order()]
+        self._constants, self._varying = {None: None}, []
+        for step in self._steps:
+            if all(name in self._constants for name in step[2]):
+                _evaluate(step, self._constants)
+            else:
+                self._varying.append(step)
 
+    @np.errstate(all="ignore")
     def __call__(self, arrays):
-        values = dict(arrays)
-        for function, layer, inputs, output, dtype in self._steps:
-            values[output] = np.asarray(function(layer, *(name and values[name] for name in inputs)), dtype)
-        return {name: values[name] for name in self.outputs}
+        values = self._constants | {name: _widened(array) for name, array in arrays.items()}
+        for step in self._varying:
+            _evaluate(step, values)
+        return {name: values[name].astype(dtype_of(x.dtype)) for name, x in self.outputs.items()}
+
+
+def _evaluate(step, values):
+    """Narrow floats are computed in fp32, and each result is rounded to its type."""
+    function, layer, inputs, outputs = step
+    results = function(layer, *(values[name] for name in inputs))
+    for (name, dtype), result in zip(outputs.items(), results if len(outputs) > 1 else [results], strict=True):
+        values[name] = _widened(np.asarray(result).astype(dtype, copy=False))

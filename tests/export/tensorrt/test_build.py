@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import sys
 from types import SimpleNamespace
 
@@ -10,14 +11,15 @@ import tensorrt_rtx as trt
 
 from mdha import BackendError, BundleError, InputError, ParityError
 from mdha.export import assert_parity, build, verify
+from mdha.export.tensorrt import builder_process
 from mdha.export.tensorrt.network import parse_graph
 from mdha.runtime.bundle import engine_records
 from mdha.runtime.bundle.describe import describe_bundle
-from mdha.runtime.bundle.engine_records import read_records
+from mdha.runtime.bundle.engine_records import BuildOptions, read_records
 from mdha.runtime.bundle.files import open_bundle, seal
 from mdha.runtime.graph.editing import Builder, nodes_of, values_of
-from tests.support.bundles import copied, edited, mdha
-from tests.support.fake_tensorrt import LOGGER, replay_of
+from tests.support.bundles import RELEASED, copied, edited, mdha
+from tests.support.fake_tensorrt import LOGGER, configured, replay_of
 from tests.support.replay import Replay, ReplayError
 
 
@@ -113,34 +115,68 @@ def test_the_replay_catches_nonpad_kv_seqlen(tiny, tmp_path):
 def test_the_replay_refuses_a_layer_that_it_does_not_know(tiny):
     parsed = parse_graph(trt, LOGGER, open_bundle(tiny.path), "model", plugin=False, fused_attention=True)
     values = np.ones((2, 3), np.float32)
-    parsed.network.add_topk(parsed.network.add_constant((2, 3), values).get_output(0), trt.TopKOperation.MAX, 1, 2)
-    with pytest.raises(ReplayError, match="TOPK"):
+    parsed.network.add_non_zero(parsed.network.add_constant((2, 3), values).get_output(0))
+    with pytest.raises(ReplayError, match="NON_ZERO"):
         Replay(trt, parsed)
 
 
-def test_the_builders_config_has_tf32_off_both_profiles_and_the_limit(tiny, monkeypatch):
-    from mdha.export.tensorrt.builder_process import make_config
-    from mdha.runtime.bundle.engine_records import BuildOptions
-
-    monkeypatch.setenv("POLYGRAPHY_USE_TENSORRT_RTX", "1")
-    monkeypatch.setattr("polygraphy.config.USE_TENSORRT_RTX", True)
+def test_the_builders_config_has_tf32_off_three_profiles_and_the_limit(tiny):
     bundle = open_bundle(tiny.path)
     parsed = parse_graph(trt, LOGGER, bundle, "model", plugin=False, fused_attention=True)
     record = SimpleNamespace(flavour="rtx", targets=["sm120"], options=BuildOptions(workspace_bytes=2**27))
-    added, add = [], trt.IBuilderConfig.add_optimization_profile
-    monkeypatch.setattr(trt.IBuilderConfig, "add_optimization_profile", lambda c, x: (added.append(x), add(c, x))[1])
-    config = make_config(trt, parsed, bundle, "model", record, None)
+    config, added = configured(parsed, bundle, "model", record)
     limits, state = bundle.manifest.limits, bundle.manifest.state[0]
-    prefill, decode = (
-        [[tuple(x.get_shape(name)[i]) for i in (0, 2)] for name in ("tokens", state.name)] for x in added
-    )
-    chunk = bundle.manifest.graphs["model"].axes["length"][1]
-    assert prefill == [[(1, 1), (1, chunk)], [(1, *state.shape)] * 2] and chunk > 2
-    assert decode == [[(1, 1), (limits.max_batch, 2)], [(1, *state.shape), (limits.max_batch, *state.shape)]]
-    assert all(x.get_shape("window")[0][0] == 1 and x.get_shape("window")[2][0] >= limits.max_length for x in added)
-    assert not config.get_flag(trt.BuilderFlag.TF32) and config.num_optimization_profiles == 2
+    assert [x["tokens"][2] for x in added] == [(1, limits.max_chunk), (4, 2), (4, limits.max_chunk)]
+    assert [x["select"][2] for x in added] == [x["targets"][2] for x in added] == [(1, 48), (4, 1), (4, 16)]
+    assert [x[state.name][2] for x in added] == [(rows, *state.shape) for rows in (1, 4, 4)]
+    assert all(x["tokens"][0] == (1, 1) and x["window"][0] == (1,) for x in added)
+    assert all(x["window"][2][0] >= limits.max_length for x in added)
+    assert not config.get_flag(trt.BuilderFlag.TF32) and config.num_optimization_profiles == 3
     assert config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE) == 2**27
     assert config.get_compute_capability(0) == trt.ComputeCapability.SM120
+
+
+def test_shared_prompts_take_a_bounded_share_of_an_engines_memory(tiny):
+    manifest = open_bundle(tiny.path).manifest.model_copy(deep=True)
+    manifest.limits.max_batch, manifest.limits.max_chunk = 256, 256
+    tokens, select = (engine_records.profiles(manifest, "model")[2][name][2] for name in ("tokens", "select"))
+    assert np.prod(tokens) <= 4 * 256 and np.prod(select) <= 256 and tokens[0] == 16
+
+
+@pytest.mark.parametrize("name, lacking", [("encoder-fp8", ["sm80", "sm86"]), ("module-fp32", [])])
+def test_a_record_lists_exactly_the_targets_in_its_plan(name, lacking, tmp_path):
+    path = copied(RELEASED / name, tmp_path / "b")
+    (plan,) = build(path).paths
+    (record,) = read_records(bundle := open_bundle(path))
+    assert set(record.targets) == {arch.decode() for arch in re.findall(rb"sm\d{2,3}", plan.read_bytes())}
+    assert sorted(record.targets + lacking) == ["sm120", "sm121", "sm80", "sm86", "sm89"]
+    for arch in lacking:
+        for listed in (record, record.model_copy(update={"targets": []})):  # The second is as format 1 wrote it.
+            assert engine_records.gpu_mismatch(listed, bundle.manifest, "a card", arch)
+        with pytest.raises(InputError, match=f"{arch} has no fp8; build for sm89"):
+            build(path, archs=[arch, "sm89"])
+
+
+@pytest.mark.parametrize(
+    "flavour, version, failures, form, note",
+    [
+        ("rtx", "1.7", 0, "in place", None),
+        ("rtx", "1.7", 1, "fused", "copies the window"),
+        ("tensorrt", "10.16", 0, "fused", "copies the window"),
+        ("tensorrt", "11.1", 2, "decomposed", "no fused attention"),
+    ],
+)
+def test_a_build_falls_back_through_the_forms_of_attention_and_says_so(
+    flavour, version, failures, form, note, monkeypatch
+):
+    plans = iter([None] * failures + [b"plan"])
+    monkeypatch.setattr(builder_process, "make_config", lambda *_: None)
+    monkeypatch.setattr(builder_process, "_build_plan", lambda *_: next(plans))
+    record = SimpleNamespace(flavour=flavour, version=version, options=BuildOptions(), attention={}, notes=[])
+    bundle, logger = open_bundle(RELEASED / "rotary-fp16"), builder_process._logger(trt)
+    parsed, plan = builder_process._best_plan(trt, logger, None, bundle, "model", record, None)
+    assert plan and record.attention == {"model": form} and parsed.attention == form
+    assert [note in said for said in record.notes] == [True] * bool(note)
 
 
 def test_an_engine_of_linked_files_builds_and_is_then_checked_by_verify_and_inspect(bundle, tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """What only the GPU back ends do, over the stand-ins. None of this has run on a GPU."""
 
 import gc
-import inspect
 import itertools
 import json
 import re
@@ -11,7 +10,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tensorrt_rtx
-from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
 
 from mdha import BackendError, BundleError, ParityError
@@ -22,8 +20,8 @@ from mdha.runtime.backends.gpu import list_gpus
 from mdha.runtime.bundle.describe import describe_bundle
 from mdha.runtime.bundle.engine_records import profiles
 from mdha.runtime.bundle.files import open_bundle
-from tests.support import fake_tensorrt
-from tests.support.fake_cuda import FakeCuda
+from tests.support.bundles import copied
+from tests.support.fake_cuda import FakeCuda, StreamSession
 from tests.support.models import MAX_LENGTH, close, full_pass, ids
 
 
@@ -44,27 +42,6 @@ def no_gpu(monkeypatch):
     monkeypatch.setattr("mdha.runtime.backends.gpu.cuda_runtime", lambda: cuda)
 
 
-def test_the_cuda_stand_in_has_the_real_names_and_arguments():
-    names = [name for name in vars(FakeCuda) if name.startswith("cu")]
-    assert len(names) > 20
-    for name in names:
-        ours, theirs = getattr(FakeCuda(), name), getattr(cudart if name.startswith("cuda") else driver, name)
-        if inspect.ismethod(ours):
-            assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters), name
-
-
-@pytest.mark.parametrize("name", ["Runtime", "ICudaEngine", "IExecutionContext", "IRuntimeConfig"])
-def test_the_tensorrt_stand_in_has_the_real_names_and_arguments(name):
-    for member, ours in vars(getattr(fake_tensorrt, name)).items():
-        if not member.startswith("_"):
-            theirs = getattr(getattr(tensorrt_rtx, name), member)
-            if inspect.isfunction(ours):
-                overloads = re.findall(rf"{member}\((self.*)\) ->", theirs.__doc__)
-                assert list(inspect.signature(ours).parameters) in [
-                    re.findall(r"(?:^|, )(\w+): ", x) for x in overloads
-                ], member
-
-
 def test_decode_steps_replay_graphs_and_state_stays_on_the_device(tiny, engine, fake_gpu):
     with load(engine, "tensorrt", device=1) as model, model.sequence() as sequence:
         launches, downloaded, tokens = fake_gpu.cuda.launches, fake_gpu.cuda.downloaded, ids(20)
@@ -78,6 +55,40 @@ def test_decode_steps_replay_graphs_and_state_stays_on_the_device(tiny, engine, 
         assert fake_gpu.cuda.cuCtxGetCurrent()[1] is None
     gc.collect()
     assert not fake_gpu.cuda.leaks() and not fake_gpu.trt.alive
+
+
+@pytest.mark.parametrize("failure", ["spoilt", "refused", "cudaStreamBeginCapture", "cudaGraphInstantiate"])
+def test_a_failed_capture_runs_uncaptured_and_says_so_once(tiny, prepare, fake_gpu, failure, caplog):
+    with load(tiny.path, prepare(tiny.path, "tensorrt stand-in")) as model, model.sequence() as sequence:
+        cuda, launches, tokens = fake_gpu.cuda, fake_gpu.cuda.launches, ids(10)
+        cuda.fail, cuda.spoils_captures, fake_gpu.trt.capturable = failure, failure == "spoilt", failure != "refused"
+        close([sequence.feed([token]) for token in tokens], full_pass(tiny.model, tokens))
+        assert cuda.launches == launches and caplog.text.count("run uncaptured") == 1
+        assert model.engine.backend.identity["cuda_graphs"] == "failed"
+
+
+def test_an_engine_of_format_1_still_serves(tiny, engine, fake_gpu, monkeypatch, caplog):
+    """It has the canonical graph's inputs and outputs, two profiles, and no record of its lowering."""
+    record = engine / "engines" / "rtx-sm89.json"
+    fields = json.loads(record.read_text())
+    record.write_text(json.dumps({name: fields[name] for name in fields.keys() - {"lowering", "attention"}}))
+    monkeypatch.setattr("mdha.export.tensorrt.network.step_vocabulary", lambda *_: 0)
+    monkeypatch.setattr("mdha.export.tensorrt.builder_process.profiles", lambda *given: profiles(*given)[:2])
+    with load(engine) as model:
+        assert model.backend == "tensorrt" and not model.engine.backend.shortlists and "mdha build" in caplog.text
+        for size, completion in enumerate(model.generate_batch([ids(2), ids(3)], 4), 2):
+            logits = full_pass(tiny.model, ids(size) + completion.token_ids[:-1])
+            assert completion.token_ids == logits[size - 1 :].argmax(1).tolist()
+
+
+def test_auto_passes_over_a_cuda_provider_that_loads_but_cannot_run(tiny, prepare, tmp_path, monkeypatch):
+    def failing(*_):
+        raise RuntimeError("no kernel image is available for execution on the device")
+
+    prepare(tiny.path, "cuda stand-in")
+    monkeypatch.setattr(StreamSession, "run", failing, raising=False)
+    with load(copied(tiny.path, tmp_path / "b")) as model:
+        assert model.backend == "cpu" and re.search("no kernel image.*cuDNN", model.backend_reason)
 
 
 def test_graphs_can_be_turned_off(tiny, engine, fake_gpu, monkeypatch):
@@ -95,20 +106,20 @@ def test_each_corner_of_each_profile_runs_and_one_past_it_is_refused(tiny, engin
         pool = model.engine.pool
         slots = [pool.acquire() for _ in range(4)]
 
-        def arrays_of(batch, length, window):
-            arrays = {name: np.zeros((batch, length), np.int64) for name in ("tokens", "select")}
+        def call(batch, length, selected, window, rows=None):
+            arrays = {name: np.zeros((batch, selected), np.int64) for name in ("select", "targets")}
             arrays |= {name: np.zeros(batch, np.int64) for name in ("positions", "counts")}
-            return arrays | {"window": np.arange(window)}
+            arrays |= {"tokens": np.zeros((batch, length), np.int64), "window": np.arange(window)}
+            return model.engine.backend.run_shortlisted(arrays, pool._step.bindings(0, rows or batch, 0), [])
 
-        def call(batch, length, window):
-            return model.engine.backend.run("model", arrays_of(batch, length, window), pool._step.bindings(0, batch, 0))
-
-        for (batch, length), window in itertools.product([(1, 1), (4, 1), (1, MAX_LENGTH)], [1, 2 * MAX_LENGTH]):
-            assert np.isfinite(call(batch, length, window)["logits"]).all()
-        with pytest.raises(BackendError, match="tokens with shape"):
-            call(1, MAX_LENGTH + 1, 9)
+        corners = [(1, 1, 1), (4, 1, 1), (1, MAX_LENGTH, MAX_LENGTH), (4, MAX_LENGTH, 16)]
+        for corner, window in itertools.product(corners, [1, 2 * MAX_LENGTH]):
+            assert np.isfinite(call(*corner, window)["totals"]).all()
+        for corner, name in [((1, MAX_LENGTH + 1, 1), "tokens"), ((4, MAX_LENGTH, 17), "select")]:
+            with pytest.raises(BackendError, match=f"{name} with shape"):
+                call(*corner, 9)
         with pytest.raises(BackendError, match="infer_shapes"):
-            model.engine.backend.run("model", arrays_of(2, 1, 9), pool._step.bindings(0, 1, 0))
+            call(2, 1, 1, 9, rows=1)
         close(pool.step(slots[:1], [ids(3)])[0]["logits"][0], full_pass(tiny.model, ids(3))[-1])
 
 
@@ -152,9 +163,10 @@ def test_the_self_check_runs_once_per_machine_and_refuses_a_wrong_engine(engine,
     assert describe_bundle(engine)["engines"][0]["status"] == "built, not run here"
     with load(engine) as model:
         assert model.backend == "tensorrt"
-    runs, fake_gpu.trt.damage = fake_gpu.trt.runs, 0.01
+    runs, state = len(fake_gpu.trt.calls), [x for x in open_bundle(engine).manifest.state if x.role == "conv"][1].output
+    fake_gpu.trt.fault = lambda call, results: results.update({state: results[state] + 0.01})
     load(engine).close()
-    assert fake_gpu.trt.runs == runs > 50
+    assert len(fake_gpu.trt.calls) == runs > 50
     assert describe_bundle(engine)["engines"][0]["status"] == "passed here"
     fake_gpu.cuda.driver += 10
     for _ in range(2):

@@ -95,7 +95,10 @@ def test_an_interrupted_generation_harms_no_other(tiny, prepare, monkeypatch, ba
 def test_a_failure_in_a_later_chunk_leaves_the_sequence_as_it_was(tiny, on_backend, monkeypatch):
     model = on_backend(tiny.path)
     backend, sequence, calls = model.engine.backend, model.sequence(), itertools.count()
-    model.engine.pool.max_chunk, name = 4, "run_packed" if backend.packed else "run"
+    model.engine.pool.max_chunk, name = (
+        4,
+        "run_packed" if backend.packed else "run_shortlisted" if backend.shortlists else "run",
+    )
     sequence.feed(ids(3))
 
     def failing(*arguments, run=getattr(backend, name)):  # noqa: B008
