@@ -58,11 +58,8 @@ class GeneratorAdapter(Adapter):
             rows = [[1, 0, 1], [0, 1, 1], [1, 0] * min(wanted // 2, max(self._signature.length // 2, 1))]
             refuse_hidden_state(model.module, [partial(self._probe, ids[:wanted]) for ids in rows])
         derived = derive_for_all_lengths(model.module, self._signature, wanted)
-        length, size = (
-            length_limit(max_length, derived.terms.limit) if max_length else derived.terms.limit,
-            len(derived.logits),
-        )
-        chunk = min(length, MAX_CHUNK)
+        length = length_limit(max_length, derived.terms.limit) if max_length else derived.terms.limit
+        size, chunk = len(derived.logits), min(length, MAX_CHUNK)
         self._plan, self._text = Plan(derived, chunk), model.text(size)
         sources = source_vocabulary(derived) if self._signature.paired else None
         self.kind = "encoder_decoder" if sources else "decoder"
@@ -131,7 +128,7 @@ class GeneratorAdapter(Adapter):
                 elif spec.update == "constant":
                     recorder.whole(name, index, values)
                 else:
-                    values = np.concatenate([np.broadcast_to(np.float32(spec.initial), spec.shape), values])
+                    values = np.concatenate([np.full(spec.shape, spec.initial, np.float32), values])
                     for end in np.cumsum(row.chunks)[np.flatnonzero(row.chunks)]:
                         recorder.window(name, index, values[end : end + spec.shape[0]])
         results = recorder.results()
@@ -173,10 +170,8 @@ class GeneratorAdapter(Adapter):
                 f"the {'reference' if original else 'model'} failed on {lengths} ids ({brief(error)}); "
                 "it must take [batch, length] up to max_length, so mend it or pass a smaller --max-length"
             ) from error
-        logits, shape = (
-            getattr(result, "logits", result[0] if isinstance(result, tuple | list) else result),
-            [1, len(tokens), size],
-        )
+        logits = getattr(result, "logits", result[0] if isinstance(result, tuple | list) else result)
+        shape = [1, len(tokens), size]
         if not isinstance(logits, Tensor) or list(logits.shape) != shape:
             got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise InputError(f"the reference must return logits {shape}, not {got}; wrap it in a function")

@@ -13,7 +13,7 @@ from .terms import Cells, Term, Terms, distinct
 from .windows import folded_sum
 
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf"}
-_ACTIVATIONS: list[tuple[str, dict[str, str]]] = [("gelu", {"approximate": "tanh"}), ("gelu", {}), ("silu", {})]
+_ACTIVATIONS: list[tuple[str, dict[str, Any]]] = [("gelu", {"approximate": "tanh"}), ("gelu", {}), ("silu", {})]
 _REACH = torch.cat([torch.linspace(0, 12, 1201), torch.logspace(1, 30, 300)]).double()
 
 
@@ -37,6 +37,8 @@ def pointwise(terms: Terms, name: str, *operands: Any, within: torch.dtype | Non
     args = list(torch.broadcast_tensors(*operands[: name == "where"], *args))
     if name == "where" and (chosen := terms.fixed(args[0])) is not None:
         return torch.where(chosen, args[1], args[2])
+    if name == "where" and not terms.is_dynamic(args[0]):
+        args[1:] = (_unrolled(terms, x, args[0], side) for x, side in zip(args[1:], (True, False), strict=True))
     if name == "pow" and terms.number(args[1]) == 2:
         name, args = "mul", [args[0]] * 2
     shape, args = args[0].shape, [x.flatten() for x in args]
@@ -47,6 +49,15 @@ def pointwise(terms: Terms, name: str, *operands: Any, within: torch.dtype | Non
     compute = partial(getattr(torch.ops.aten, name), **options)
     term = Term(name, args, torch.bool if name in COMPARISONS else within, {"options": options}, compute)
     return _elementwise(terms, term, repr(options)).reshape(shape)
+
+
+def _unrolled(terms: Terms, x: Cells, condition: Cells, taken: bool) -> Cells:
+    """A branch of `where`, without what a roll brought to its first rows if the other branch is taken there."""
+    parts = terms.operands(x, "where")
+    rolled = terms.only(parts[1]) if parts else None
+    if not parts or not rolled or rolled.kind != "rolled" or any(term.axes > 1 for term in terms.owners(condition)):
+        return x
+    return x if (terms.values(condition, (torch.arange(rolled.data["rows"]),)) == taken).any() else parts[2]
 
 
 def _elementwise(terms: Terms, term: Term, key: Any) -> Cells:

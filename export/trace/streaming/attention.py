@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from .arithmetic import pointwise
-from .errors import Refusal
+from .errors import PADDING, Refusal
 from .flows import MIXES, Context, Flow
 from .masks import HIDDEN, pattern_of
 from .rotary import rotation_of
@@ -17,6 +17,7 @@ _NO_SOFTMAX = (
     "sums over time without a softmax of query-key products (linear attention, retention or a scan), "
     "which a KV cache cannot hold"
 )
+_AFTER_SOFTMAX = "changes attention weights after the softmax in a way that is no sum or constant multiple of them"
 
 
 def scores(context: Context, a: Flow, b: Flow) -> Flow:
@@ -41,10 +42,13 @@ def weights(context: Context, x: Flow, dim: int, causal: bool = False) -> Flow:
     return replace(x, cells=context.terms.add(term, x.cells.shape))
 
 
-def peak(context: Context, x: Flow, dim: int) -> Flow:
-    """Each query's largest score. It has seen the future, so it may only be subtracted before the softmax."""
-    x = _by_query(context, x, dim)
-    return Flow(context.terms.add(Term("peak", [], torch.float32, axes=1, dynamic=True), x.cells.shape), x.axes[:1])
+def summary(context: Context, kind: str, x: Flow, dim: int, keep: bool) -> Flow:
+    """Each query's `amax` or `sum`. It has seen the future, so it may only be a part of a softmax."""
+    x, dim = _by_query(context, x, dim), dim % x.cells.dim()
+    term = Term(f"{kind} of keys", [x.cells.flatten()], torch.float32, axes=1, dynamic=True)
+    term.refusal = "reduces over time, so each result depends on later tokens"
+    cells, axis = context.terms.add(term, x.cells.shape), x.axes[0]
+    return Flow(cells, (axis,)) if keep else Flow(cells.squeeze(dim), (axis._replace(dim=axis.dim - (dim < axis.dim)),))
 
 
 @dataclass
@@ -57,12 +61,22 @@ class _Scores:
     softcap: float = 0.0
     biases: list[Cells] = field(default_factory=list)
     gates: list[Cells] = field(default_factory=list)
+    shifted: bool = False
+    """Whether each query's largest score was subtracted, which a softmax does not notice."""
 
 
 def _unswapped(terms: Terms, cells: Cells, swapped: bool) -> tuple[Term | None, Cells, bool]:
     while (inner := terms.operands(cells, "swapped")) is not None:
         cells, swapped = inner[0], not swapped
     return terms.only(cells), cells, swapped
+
+
+def _per_query(terms: Terms, cells: Cells, swapped: bool = False) -> Cells | None:
+    """The query's own cells, if these vary with the query alone."""
+    term, cells, swapped = _unswapped(terms, cells, swapped)
+    if term is None or term.kind != "along" or term.data["axis"] != swapped:
+        return None
+    return term.args[0][cells - term.base]
 
 
 def _read(terms: Terms, cells: Cells, swapped: bool = False) -> _Scores:
@@ -87,19 +101,28 @@ def _read(terms: Terms, cells: Cells, swapped: bool = False) -> _Scores:
             kept = upright(args[0] if live == [1] else pointwise(terms, "logical_not", args[0]))
             found = _gated(terms, _read(terms, args[live[0]], swapped), kept, upright(args[3 - live[0]]))
         elif scored and len(live) == 1:
-            other = args[1 - live[0]] if len(args) == 2 else None
-            found = _changed(
-                terms,
-                term.kind,
-                _read(terms, args[live[0]], swapped),
-                live[0],
-                other if other is None else upright(other),
-            )
+            other = upright(args[1 - live[0]]) if len(args) == 2 else None
+            found = _changed(terms, term.kind, _read(terms, args[live[0]], swapped), live[0], other)
         if found is not None:
             return found
+    if term is not None and scored and term.kind == "where" and _from_keys(terms, term.args[:1], swapped):
+        raise Refusal(PADDING, term.node)
     if scored:
-        raise Refusal("changes attention scores in a way that is no scale, soft cap, bias or mask", term and term.node)
+        raise Refusal(
+            "changes attention scores in a way that is no scale, soft cap, bias or mask", term.node if term else None
+        )
     return _Scores(biases=[upright(cells)])
+
+
+def _from_keys(terms: Terms, cells: list[Cells], swapped: bool = False) -> bool:
+    """Whether values of token pairs read the key's token."""
+    for term in {term for x in cells for term in terms.owners(x) if term.dynamic and term.axes == 2}:
+        if term.kind == "along":
+            if term.data["axis"] != swapped:
+                return True
+        elif not term.scored and _from_keys(terms, term.args, swapped != (term.kind == "swapped")):
+            return True
+    return False
 
 
 def _added(terms: Terms, kind: str, parts: list[_Scores]) -> _Scores | None:
@@ -113,11 +136,12 @@ def _added(terms: Terms, kind: str, parts: list[_Scores]) -> _Scores | None:
         else:
             return None
     if kind == "sub":
-        shifts = [terms.operands(x, "along") for x in second.biases]
-        if len(shifts) == 1 and shifts[0] and all(term.kind == "peak" for term in terms.owners(shifts[0][0])):
-            return first
+        shift = _per_query(terms, second.biases[0]) if len(second.biases) == 1 and not second.gates else None
+        if shift is not None and all(term.kind == "amax of keys" for term in terms.owners(shift)):
+            return replace(first, shifted=True)
         second.biases = [pointwise(terms, "neg", x) for x in second.biases]
-    return replace(first, biases=first.biases + second.biases, gates=first.gates + second.gates)
+    shifted = first.shifted or second.shifted
+    return replace(first, biases=first.biases + second.biases, gates=first.gates + second.gates, shifted=shifted)
 
 
 def _gated(terms: Terms, found: _Scores, kept: Cells, filling: Cells) -> _Scores:
@@ -128,7 +152,8 @@ def _gated(terms: Terms, found: _Scores, kept: Cells, filling: Cells) -> _Scores
 
 def _changed(terms: Terms, kind: str, found: _Scores, place: int, other: Cells | None) -> _Scores | None:
     if other is None:
-        return replace(found, softcap=1.0) if kind == "tanh" and not found.softcap and not found.biases else None
+        plain = not (found.softcap or found.biases or found.shifted)
+        return replace(found, softcap=1.0) if kind == "tanh" and plain else None
     number = terms.number(other)
     if kind == "maximum":
         return found if number is not None and number <= HIDDEN else None
@@ -138,10 +163,8 @@ def _changed(terms: Terms, kind: str, found: _Scores, place: int, other: Cells |
     if number is not None and number > 0:
         factor = number if kind == "mul" else 1 / number
         return replace(found, scale=found.scale * factor, softcap=found.softcap * factor)
-    term, cells, swapped = _unswapped(terms, other, False)
-    by_query = term is not None and term.kind == "along" and term.data["axis"] == swapped
-    if (by_query or terms.fixed(other) is not None) and not found.softcap:
-        factors = term.args[0][cells - term.base] if term is not None and by_query else other
+    factors = other if terms.fixed(other) is not None else _per_query(terms, other)
+    if factors is not None and found.q is not None and not found.softcap:
         return replace(found, q=pointwise(terms, kind, found.q, factors[:, None]))
     return None if terms.is_dynamic(other) else replace(found, gates=[*found.gates, other])
 
@@ -167,9 +190,11 @@ def _mixture(context: Context, cells: Cells, v: Cells, cross: bool, swapped: boo
             result[at] = _mixture(context, cells[at], v[at], cross, swapped, gates)
         return result
     if term.kind == "weights" and not swapped:
-        found = _read(terms, term.args[0][cells - term.base])
-        return _attention(context, replace(found, gates=found.gates + gates), v, term.data["causal"], cross, term.node)
+        read = _read(terms, term.args[0][cells - term.base])
+        return _attention(context, replace(read, gates=read.gates + gates), v, term.data["causal"], cross, term.node)
     args = [x[cells - term.base] for x in term.args] if "elementwise" in term.data else []
+    if term.kind == "div" and (found := _spelled_softmax(terms, args[0], args[1], swapped)) is not None:
+        return _attention(context, replace(found, gates=found.gates + gates), v, False, cross, term.node)
     live = [index for index, x in enumerate(args) if terms.is_dynamic(x)]
     if term.kind in ("add", "sub") and len(live) == 2:
         return pointwise(terms, term.kind, *(_mixture(context, x, v, cross, swapped, gates) for x in args))
@@ -181,8 +206,20 @@ def _mixture(context: Context, cells: Cells, v: Cells, cross: bool, swapped: boo
     elif term.kind == "where" and live in ([1], [2]) and terms.number(args[3 - live[0]]) == 0:
         gate = args[0] if live == [1] else pointwise(terms, "logical_not", args[0])
     if gate is None:
-        raise Refusal(_NO_SOFTMAX)
+        changed = any(x.kind == "weights" for x in terms.ancestors([cells], lambda x: x.axes == 2))
+        raise Refusal(_AFTER_SOFTMAX, term.node) if changed else Refusal(_NO_SOFTMAX)
     return _mixture(context, args[live[0]], v, cross, swapped, [*gates, terms.swapped(gate) if swapped else gate])
+
+
+def _spelled_softmax(terms: Terms, top: Cells, bottom: Cells, swapped: bool) -> _Scores | None:
+    """The scores, if this is their `exp` over its sum along the keys."""
+    own = _per_query(terms, bottom, swapped)
+    summed = None if own is None else terms.operands(own, "sum of keys")
+    if summed is None:
+        return None
+    (_, top, swapped), (_, addends, turned) = _unswapped(terms, top, swapped), _unswapped(terms, summed[0], False)
+    exponents = terms.operands(top, "exp") if swapped == turned and torch.equal(top, addends) else None
+    return None if exponents is None else _read(terms, exponents[0], swapped)
 
 
 def _attention(context: Context, found: _Scores, v: Cells, causal: bool, cross: bool, node: Node | None) -> Cells:
@@ -197,6 +234,8 @@ def _attention(context: Context, found: _Scores, v: Cells, causal: bool, cross: 
     order = groups.argsort(stable=True)
     static = [x[order] for x in found.biases if not terms.is_dynamic(x)]
     biases = [x[order] for x in found.biases if terms.is_dynamic(x)]
+    if _from_keys(terms, biases):
+        raise Refusal(PADDING, node)
     try:
         pattern = pattern_of(terms, static, [x[order] for x in found.gates], causal, cross)
     except Refusal as refusal:
@@ -209,7 +248,12 @@ def _attention(context: Context, found: _Scores, v: Cells, causal: bool, cross: 
     args = [x if turned is None else turned.x for x, turned in zip((q[order], k[firsts]), rotations, strict=True)]
     args.append(v[firsts])
     args += [reduce(lambda a, b: pointwise(terms, "add", a, b), biases)] if biases else []
-    data = {"scale": found.scale * q_scale * k_scale, "softcap": found.softcap, "span": pattern.span, "slopes": slopes}
+    data: dict[str, Any] = {
+        "scale": found.scale * q_scale * k_scale,
+        "softcap": found.softcap,
+        "span": pattern.span,
+        "slopes": slopes,
+    }
     data |= {"keys": k[firsts], "rotations": [x and (x.cos, x.sin, x.interleaved) for x in rotations]}
     term = Term("cross_attention" if cross else "attention", args, torch.float32, data, axes=1, dynamic=True)
     return terms.add(term, v.shape)[order.argsort()]

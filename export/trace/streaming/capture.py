@@ -6,7 +6,7 @@ import linecache
 import operator
 import os
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -28,12 +28,15 @@ from ..caches import open_own_caches, shared_caches_opened
 from ..conditions import at_sizes
 from ..preparing import fresh_copy
 from ..tracing import reported, to_program
-from .errors import LENGTH, is_torch, refused_at
+from .errors import LENGTH, SCAN, is_torch, refused, refused_at
 from .signature import Signature
 
 aten = torch.ops.aten
 _WHOLE = {"linear", "matmul", "scaled_dot_product_attention", "layer_norm", "rms_norm", "silu", "softplus", "elu"}
 _WHOLE |= {"unfold", "roll", "flip", "cumprod", "polar", "complex", "leaky_relu", "hardtanh", "reshape"}
+_WHOLE |= {f"{kind}_pad{rank}d" for kind in ("replication", "reflection") for rank in (1, 2, 3)}
+_RECURRENT = {"lstm": "an LSTM", "gru": "a GRU", "rnn_tanh": "an RNN", "rnn_relu": "an RNN"}
+BY_SHAPE = {"empty_like", "full_like"}
 _SOURCE_LENGTH = 7
 _TRACING = os.path.dirname(os.path.dirname(__file__))
 
@@ -67,6 +70,10 @@ class Program:
                 tensor = self.constants[node] = stored[spec.target].detach()
                 self.names.setdefault(tensor.untyped_storage().data_ptr(), spec.target.removeprefix("model."))
         self.logits: fx.Node = self.nodes[-1].args[0][-1]
+        self.reads = [
+            node for node in self.nodes if is_scalar(node) and name_of(node) in ("item", "_local_scalar_dense")
+        ]
+        """Where Python took a value out of a tensor."""
         sizes = [node.meta["val"].shape[1] for node in self.inputs]
         self.pinned = any(not isinstance(size, torch.SymInt) or size.node.expr.is_number for size in sizes)
         self.symbols = {} if self.pinned else {size.node.expr: bool(index) for index, size in enumerate(sizes)}
@@ -97,11 +104,28 @@ class Program:
         return np.broadcast_to(at_sizes(test.expr, sizes), lengths.shape)
 
 
+def name_of(node: fx.Node) -> str:
+    return str(getattr(getattr(node.target, "overloadpacket", node.target), "__name__", node.target))
+
+
+def descendants(nodes: Iterable[fx.Node], inputs: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes that depend on these inputs' values, and not only on their shapes."""
+    found = set(inputs)
+    for node in nodes:
+        if name_of(node) not in ("sym_size", *BY_SHAPE) and found.intersection(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def arguments(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+    return fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+
+
 def call(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    args, kwargs = arguments(node, values)
     # Strides at other lengths may not allow the view that the trace could take.
     target: Any = aten.reshape.default if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
-    return target(*args, **kwargs)  # type: ignore[arg-type]
+    return target(*args, **kwargs)
 
 
 class _Row(nn.Module):
@@ -128,18 +152,26 @@ def capture(module: nn.Module, signature: Signature, length: int) -> Program:
             with _remedied(remedies), shared_caches_opened(row), _watching(row) as tests, _own_lines():
                 exported = to_program(row, rows, specs)
         except InputError as error:
-            if (sign := next((x for x in ("DataDependent", "unhashable") if x in str(error)), None)) in {
-                None,
-                *remedies,
-            }:
+            sign = next((x for x in ("DataDependent", "unhashable") if x in str(error)), None)
+            if sign is None or sign in remedies:
                 raise _at_its_line(error) from error
-            remedies.add(str(sign))
+            remedies.add(sign)
             continue
         if "len(" in remedies or not any("len(" in test.line and test.expr.is_Symbol for test in tests):
             break
         remedies.add("len(")
+    _refuse_recurrence(exported, signature.paired)
     with reported():
         return Program(exported.run_decompositions(dict(_decompositions())), tests)
+
+
+def _refuse_recurrence(exported: ExportedProgram, paired: bool) -> None:
+    """By name, before torch unrolls it."""
+    target = exported.graph.find_nodes(op="placeholder")[-1 - paired]
+    following = descendants(exported.graph.nodes, [target])
+    for node in exported.graph.nodes:
+        if name_of(node) in _RECURRENT and node in following:
+            raise refused(SCAN.format(_RECURRENT[name_of(node)]), node)
 
 
 @contextmanager
@@ -177,7 +209,7 @@ def _at_its_line(error: InputError) -> InputError:
 @cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     """To core ATen, but for the operators that have rules of their own."""
-    table = torch.export.default_decompositions().materialize()
+    table: dict[Any, Callable[..., Any]] = torch.export.default_decompositions().materialize()
     table |= get_decompositions([aten._native_batch_norm_legit_no_training, aten.var_mean, aten.rsub, aten.lerp])
     return {op: rule for op, rule in table.items() if op.overloadpacket.__name__ not in _WHOLE}
 
@@ -202,14 +234,14 @@ def _watching(root: nn.Module) -> Iterator[list[Test]]:
                 while owner and id(owner.f_locals.get("self")) not in paths:
                     owner = owner.f_back  # type: ignore[assignment]
                 module = paths[id(owner.f_locals["self"])] if owner else ""
-                tests.append(
-                    Test(node.expr, module, f"{file}:{number}: {linecache.getline(file, number).strip():.120}")
-                )
+                line = f"{file}:{number}: {linecache.getline(file, number).strip():.120}"
+                tests.append(Test(node.expr, module, line))
             return original(node, *args, **kwargs)
 
         return method
 
-    with patch.multiple(SymNode, **{name: watched(name) for name in ("bool_", "guard_int", "guard_float")}):
+    methods: dict[str, Any] = {name: watched(name) for name in ("bool_", "guard_int", "guard_float")}
+    with patch.multiple(SymNode, **methods):
         yield tests
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +10,13 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
-from . import compute, layout, time_axis
-from .capture import Program, call, is_scalar
-from .errors import LENGTH, Refusal, refused
+from . import elementwise, indexing, layout, products, reductions, time_axis
+from .capture import BY_SHAPE, Program, arguments, call, descendants, is_scalar, name_of
+from .errors import LENGTH, SCAN, Refusal, refused
 from .flows import MIXES, Axis, Context, Flow
 from .terms import Cells, Term, Terms, content
 
-_RULES = layout.RULES | time_axis.RULES | compute.RULES
-_BY_SHAPE = {"empty_like", "full_like"}
+_RULES = layout.RULES | time_axis.RULES | elementwise.RULES | reductions.RULES | products.RULES | indexing.RULES
 _TAKE_SIZES = {*layout.RULES, "index_select", "native_group_norm"}
 
 
@@ -48,17 +48,11 @@ class Derivation:
 def derive(program: Program, limit: int) -> Derivation:
     """Raises `InputError` for a node that is not causal, and `TooLong` where a table ends before `limit`."""
     context, values = Context(limit, program.symbols), dict[fx.Node, Any](program.constants)
-    target, source = (descendants(program, program.inputs[index : index + 1]) for index in (0, 1))
-    encoder = (
-        source
-        - target
-        - {node for node in source if any(_has_target_axis(context, x) for x in tree_leaves(node.meta.get("val")))}
-    )
-    reads = [node for node in program.nodes if is_scalar(node) and node.target is not torch.ops.aten.sym_size.int]
-    reads = [node for node in reads if any(isinstance(x.meta.get("val"), Tensor) for x in node.all_input_nodes)]
+    target, source = (descendants(program.nodes, program.inputs[index : index + 1]) for index in (0, 1))
+    encoder = {node for node in source - target if not _has_target_axis(context, node)}
     try:
         with torch.no_grad():
-            for node in program.needed([program.logits, *_deciding(reads)], stop=encoder):
+            for node in program.needed([program.logits, *_deciding(program)], stop=encoder):
                 context.node = context.terms.node = node
                 if node in encoder or node in program.inputs:
                     values[node] = _given(context, "source" if node in encoder else "tokens")
@@ -68,41 +62,35 @@ def derive(program: Program, limit: int) -> Derivation:
             logits = values[program.logits]
             if not isinstance(logits, Flow) or len(logits.axes) > 1 or logits.cells.numel() != logits.cells.shape[-1]:
                 raise Refusal("gives no logits [batch, length, vocabulary] that follow the tokens")
-            logits = logits if logits.rows == "last" else context.exact(logits)
+            logits = logits if logits.rows == "last" and not logits.axes else context.exact(logits)
+            if any(term.refusal for term in context.terms.all):
+                for term in context.terms.ancestors([logits.cells]):
+                    if term.refusal:
+                        raise Refusal(term.refusal, term.node)
     except Refusal as refusal:
         raise refused(str(refusal), refusal.node or context.node) from None
     flows = {node: x for node, x in values.items() if isinstance(x, Flow)}
     return Derivation(program, context.terms, flows, logits.cells.flatten(), logits.rows == "last")
 
 
-def _deciding(reads: list[fx.Node]) -> list[fx.Node]:
+def _deciding(program: Program) -> list[fx.Node]:
     """Values that Python read, and that a branch or a check then depended on."""
-    return [node for node in reads if any("assert" in str(x.target) for x in _all_users(node))]
+    tested = {symbol for test in program.tests for symbol in test.expr.free_symbols}
+    return [
+        node
+        for node in program.reads
+        if tested & node.meta["val"].node.expr.free_symbols or any("assert" in str(x.target) for x in _all_users(node))
+    ]
 
 
 def _all_users(node: fx.Node) -> list[fx.Node]:
     return [found for user in node.users for found in (user, *(_all_users(user) if is_scalar(user) else ()))]
 
 
-def descendants(program: Program, inputs: list[fx.Node]) -> set[fx.Node]:
-    """The nodes that depend on these inputs' values, and not only on their shapes."""
-    found = set(inputs)
-    for node in program.nodes:
-        by_shape = node.target is torch.ops.aten.sym_size.int or _name(node) in _BY_SHAPE
-        if not by_shape and found.intersection(node.all_input_nodes):
-            found.add(node)
-    return found
-
-
-def _has_target_axis(context: Context, x: Any) -> bool:
-    symbols = {
-        s for size in getattr(x, "shape", ()) if isinstance(size, torch.SymInt) for s in size.node.expr.free_symbols
-    }
+def _has_target_axis(context: Context, node: fx.Node) -> bool:
+    sizes = [size for x in tree_leaves(node.meta.get("val")) for size in getattr(x, "shape", ())]
+    symbols = {symbol for size in sizes if isinstance(size, torch.SymInt) for symbol in size.node.expr.free_symbols}
     return any(context.symbols.get(symbol) is False for symbol in symbols)
-
-
-def _name(node: fx.Node) -> str:
-    return str(getattr(getattr(node.target, "overloadpacket", node.target), "__name__", node.target))
 
 
 def _given(context: Context, kind: str) -> Flow | None:
@@ -118,8 +106,8 @@ def _given(context: Context, kind: str) -> Flow | None:
 
 
 def _read(context: Context, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-    name, given = _name(node), [values[x] for x in node.all_input_nodes]
+    args, kwargs = arguments(node, values)
+    name, given = name_of(node), [values[x] for x in node.all_input_nodes]
     if node.target is operator.getitem:
         if (item := args[0][args[1]]) is None:
             raise Refusal("uses a result that has no rule")
@@ -129,29 +117,35 @@ def _read(context: Context, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     symbolic = any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in given)
     if is_scalar(node) and (symbolic or name == "sym_size"):
         return node.meta["val"]
-    if any(x is None for x in given) and name not in _BY_SHAPE:
+    if any(x is None for x in given) and name not in BY_SHAPE:
         raise Refusal("uses the source other than as the keys and values of cross-attention, which has no rule")
     if not symbolic and all(not isinstance(x, Flow | None) for x in given):
         return call(node, values)
     if is_scalar(node):
         dynamic = context.terms.is_dynamic(args[0].cells)
         raise Refusal("reads a value that depends on the tokens into Python" if dynamic else LENGTH)
-    rule = _RULES.get(name) or (
-        compute.elementwise if torch.Tag.pointwise in getattr(node.target, "tags", ()) else None
-    )
+    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    rule: Callable[..., Any] | None = _RULES.get(name, elementwise.elementwise if pointwise else None)
     if symbolic and name not in _TAKE_SIZES:
         raise Refusal(LENGTH)
     if rule is None:
-        raise Refusal(_no_rule(name, node, args))
+        raise Refusal(_no_rule(name))
     try:
         return rule(context, *args, **kwargs)
-    except (RuntimeError, TypeError, AttributeError, AssertionError) as error:
+    except (RuntimeError, TypeError, AttributeError, AssertionError, LookupError, ValueError) as error:
         raise Refusal(f"{MIXES}, or uses {name} in a way that has no rule") from error
 
 
-def _no_rule(name: str, node: fx.Node, args: Any) -> str:
+def _no_rule(name: str) -> str:
     if "cum" in name or "scan" in name:
-        return f"is a scan ({name}) over values that depend on the tokens, which is no finite window"
+        return SCAN.format(name)
+    if name.startswith(("replication_pad", "reflection_pad")):
+        return "pads with the sequence's own values, but a window's state can only start from constants"
+    if name in ("nonzero", "masked_select") or "unique" in name:
+        return (
+            "picks tokens by their values, as a Python loop over experts does, which has no rule "
+            "(index the experts' stacked weights with each token's choice instead)"
+        )
     if "fft" in name:
         return "is a Fourier transform, which mixes all tokens"
     return f"uses the operator {name}, for which no rule shows that it is causal"

@@ -25,9 +25,9 @@ class Axis(NamedTuple):
 
 
 class Size(NamedTuple):
-    """`count * length + extra`."""
+    """`factor * length + extra`."""
 
-    count: int
+    factor: int
     extra: int
     source: bool = False
 
@@ -80,10 +80,10 @@ class Context:
         symbol, *others = expr.free_symbols
         if symbol not in self.symbols:
             raise Refusal("makes a tensor whose size depends on the data")
-        count, extra = expr.coeff(symbol, 1), expr.coeff(symbol, 0)
-        if others or not (count.is_Integer and extra.is_Integer):
+        factor, extra = expr.coeff(symbol, 1), expr.coeff(symbol, 0)
+        if others or not (factor.is_Integer and extra.is_Integer):
             raise Refusal(f"{LENGTH} (a size of {expr.subs(dict.fromkeys(self.symbols, sympy.Symbol('length')))})")
-        return Size(int(count), int(extra), self.symbols[symbol])
+        return Size(int(factor), int(extra), self.symbols[symbol])
 
     def _extreme(self, expr: Any) -> Any:
         """The argument of a `min` or `max` that wins at every length."""
@@ -95,11 +95,11 @@ class Context:
     def shape(self) -> tuple[list[int], dict[int, Size]]:
         """The result's shape for one token, and the size of each time axis."""
         sizes = [self.size(size) for size in self.result.shape]
-        return [x.count or x.extra for x in sizes], {dim: x for dim, x in enumerate(sizes) if x.count}
+        return [x.factor or x.extra for x in sizes], {dim: x for dim, x in enumerate(sizes) if x.factor}
 
     def sequence(self, values: Tensor, dim: int, size: Size) -> Flow:
         """The first `size` entries of a constant along `dim`, as a flow."""
-        if size.count != 1:
+        if size.factor != 1:
             raise Refusal(LENGTH)
         if values.shape[dim] < self.limit + size.extra:
             raise TooLong(values.shape[dim] - size.extra)
@@ -111,11 +111,11 @@ class Context:
     def filled(self, cells: Cells) -> Flow:
         """Constant cells at every position of the result."""
         shape, times = self.shape()
-        extras = [size.extra // size.count for size in times.values()]
+        extras = [size.extra // size.factor for size in times.values()]
         if len(times) > 2 or (len(times) == 2 and any(extras)):
             raise Refusal(MIXES)
         cells, lead = cells.expand(shape), max(extras[0], 0)
-        axes = tuple(Axis(dim, size.count, size.source) for dim, size in times.items())
+        axes = tuple(Axis(dim, size.factor, size.source) for dim, size in times.items())
         return Flow(cells, axes, lead, (cells,) * lead, min(extras[0], 0))
 
     def settled(self, flow: Flow) -> Flow:
@@ -132,7 +132,7 @@ class Context:
         if flow.tail:
             raise Refusal(f"{AHEAD}: the padding after the last token is not cut off again", flow.blame)
         if flow.lead or flow.rows != "all":
-            raise self._misfit(flow)
+            raise self.misfit(flow)
         return flow
 
     def per_token(
@@ -150,7 +150,7 @@ class Context:
         axes: dict[int, Axis] = {}
         for x, own in sorted(varying, key=lambda entry: -len(entry[1])):
             if (x.lead, x.tail, x.rows) != (like.lead, like.tail, like.rows):
-                raise self._misfit(x, like)
+                raise self.misfit(x, like)
             if any(axes.setdefault(axis.dim, axis) != axis for axis in own):
                 raise Refusal(MIXES)
         for axis in (axis for _, own in timed for axis in own):
@@ -188,7 +188,7 @@ class Context:
             return replace(flow, cells=self.terms.along(flow.cells, slots[0]))
         return replace(flow, cells=self.terms.swapped(flow.cells)) if slots == [1, 0] else flow
 
-    def _misfit(self, *flows: Flow) -> Refusal:
+    def misfit(self, *flows: Flow) -> Refusal:
         for flow in flows:
             if flow.rows == "last":
                 cause = f"{AHEAD}: it takes the last token" if self.terms.is_dynamic(flow.cells) else LENGTH

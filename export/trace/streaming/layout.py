@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -29,7 +30,10 @@ def convert(context: Context, x: Flow, *_: Any, **__: Any) -> Flow:
     return context.per_token(lambda cells: cast(context.terms, cells, dtype), [x], [int])
 
 
-def copy(context: Context, target: Value, source: Value, *_: Any) -> Flow:
+def copy(context: Context, target: Value, source: Value, *_: Any) -> Value:
+    shape, times = context.shape()
+    if isinstance(source, Tensor) and not times:
+        return source.to(context.result.dtype).expand(shape)
     return convert(context, expand(context, source))
 
 
@@ -60,9 +64,9 @@ def view(context: Context, x: Flow, *_: Any) -> Flow:
     for axis, (dim, size) in zip(sorted(x.axes), times.items(), strict=True):
         # Row-major order keeps the number of blocks that the time axis runs inside.
         outer, uneven = divmod(math.prod(x.cells.shape[: axis.dim + 1]) // axis.inner, math.prod(shape[:dim]))
-        if uneven or size.count % outer or size.source != axis.source:
+        if uneven or size.factor % outer or size.source != axis.source:
             raise Refusal(MIXES)
-        moved[axis] = Axis(dim, size.count // outer, axis.source)
+        moved[axis] = Axis(dim, size.factor // outer, axis.source)
     return x.moved(lambda cells: cells.reshape(shape), [moved[axis] for axis in x.axes])
 
 
@@ -127,7 +131,7 @@ def slice_(context: Context, x: Value, dim: int = 0, start: Any = None, end: Any
 def select(context: Context, x: Value, dim: int, index: Any) -> Value:
     if isinstance(x, Flow) and x.axis_at(dim):
         place = context.size(index)
-        row = time_axis.cut(context, x, dim, index, None if place.count or place.extra < 0 else index + 1, 1, True)
+        row = time_axis.cut(context, x, dim, index, None if place.factor or place.extra < 0 else index + 1, 1, True)
         return row.squeeze(dim) if isinstance(row, Tensor) else squeeze(context, row, dim)
     if isinstance(x, Tensor) or not isinstance(index, int):
         raise Refusal(LENGTH)
@@ -139,15 +143,16 @@ def split(context: Context, x: Flow, sizes: Sequence[Any], dim: int = 0) -> list
     return [slice_(context, x, dim, start, end) for start, end in pairwise(ends)]
 
 
-def flip(context: Context, x: Flow, dims: Sequence[int]) -> Flow:
+def flip(context: Context, x: Flow, dims: list[int]) -> Flow:
     return _within_tokens(x, dims, f"{AHEAD}: it flips the time axis", lambda cells: cells.flip(dims))
 
 
 def roll(context: Context, x: Flow, shifts: Sequence[int], dims: Sequence[int] = ()) -> Flow:
-    cause = (
-        f"{AHEAD}: it rolls the time axis, which brings the last tokens to the front (pad on the left and cut instead)"
+    if len(dims) == 1 and x.axis_at(dims[0]):
+        return time_axis.roll(context, x, dims[0], shifts[0])
+    return _within_tokens(
+        x, dims or [a.dim for a in x.axes], time_axis.ROLLS, lambda cells: aten.roll(cells, shifts, dims)
     )
-    return _within_tokens(x, dims or [axis.dim for axis in x.axes], cause, lambda cells: cells.roll(shifts, dims))
 
 
 def diagonal(context: Context, x: Flow, offset: int = 0, first: int = 0, second: int = 1) -> Flow:
@@ -163,8 +168,10 @@ def unfold(context: Context, x: Flow, dim: int, size: int, step: int) -> Flow:
 
 
 def cat(context: Context, parts: Sequence[Value], dim: int = 0) -> Value:
-    parts = [x for x in parts if isinstance(x, Flow) or x.numel()]
+    parts = [x for x in parts if (x.cells if isinstance(x, Flow) else x).numel()]
     parts = [convert(context, x) if isinstance(x, Flow) else x.to(context.result.dtype) for x in parts]
+    if len(parts) == 1:
+        return parts[0]
     if any(isinstance(x, Flow) and x.axis_at(dim) for x in parts):
         return time_axis.join(context, parts, dim)
     return context.per_token(lambda *cells: torch.cat(cells, dim), parts, [int] * len(parts))
@@ -179,8 +186,7 @@ def pad(context: Context, x: Flow, amounts: Sequence[Any], value: float = 0) -> 
         if x.axis_at(dim):
             x = time_axis.padded(context, x, dim, left, right, filling)
         else:
-            sides = [0, 0] * index + [left, right]
-            x = x.moved(lambda cells, sides=sides: aten.constant_pad_nd(cells, sides, int(filling)), x.axes)  # type: ignore[misc]
+            x = x.moved(partial(aten.constant_pad_nd, pad=[0, 0] * index + [left, right], value=int(filling)), x.axes)
     return x
 
 

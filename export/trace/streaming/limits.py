@@ -1,15 +1,20 @@
 """One derivation for every length: the model's limit, and its Python branches on the length."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from mdha.errors import InputError
 
-from .capture import Program, Test, capture
-from .derivation import Derivation, derive, descendants
+from .capture import Program, Test, capture, descendants, name_of
+from .derivation import Derivation, derive
 from .errors import LENGTH, TooLong, refused, refused_at
+from .layout import RULES as MOVES
 from .signature import Signature
+from .terms import content
 
 _MOST_REGIONS, _USUAL_LENGTH = 6, 11
 _BRANCH = f"{LENGTH}: it computes something else on the other side of this test"
@@ -34,7 +39,7 @@ def derive_for_all_lengths(module: nn.Module, signature: Signature, limit: int) 
             continue
         inside = waiting.copy()
         for test in program.tests:
-            if any(program.symbols.get(symbol) for symbol in test.expr.free_symbols):
+            if free_unbacked_symbols(test.expr) or any(map(program.symbols.get, test.expr.free_symbols)):
                 continue
             same = (found := program.holds(test, lengths)) == found[length]
             if not same[2:].all() and not test.expr.is_Boolean and not test.expr.is_Relational:
@@ -89,21 +94,28 @@ def _same(main: Program, other: Program, length: int) -> bool:
             return derive(main, length).digest() == derive(other, length).digest()
         except TooLong:
             return False
-    # A trace for one length has no time axis to follow. It must give the very same bits.
+    # A trace for one length has no time axis to follow. Each step of it must have the very same bits.
     shapes = [(1, length), *(tuple(map(int, node.meta["val"].shape)) for node in other.inputs[1:])]
     rows = [torch.arange(shape[1])[None] % 2 for shape in shapes]
-    with torch.no_grad():
-        results = [next(x.run([x.logits], dict(zip(x.inputs, rows, strict=True))))[1] for x in (main, other)]
-    return torch.equal(*results)
+    return _steps(main, rows) == _steps(other, rows)
+
+
+@torch.no_grad()
+def _steps(program: Program, rows: list[Tensor]) -> set[Hashable]:
+    """The operands and results of all that is computed from the tokens. A sum would round a small effect away."""
+    following = descendants(program.nodes, program.inputs).intersection(program.needed([program.logits]))
+    steps = [node for node in following if name_of(node) not in MOVES]
+    wanted = {program.logits, *steps, *(x for node in steps for x in node.all_input_nodes)}
+    values = (x for _, x in program.run(wanted, dict(zip(program.inputs, rows, strict=True))))
+    numbers = {x for node in steps for x in node.args if isinstance(x, float)}
+    return {*numbers, *(content(x.flatten()) for x in values if isinstance(x, Tensor))}
 
 
 def source_vocabulary(derived: Derivation) -> int:
     """The rows of the smallest table that the source's ids are looked up in."""
     program = derived.program
-    by_source = descendants(program, program.inputs[1:]) - descendants(program, program.inputs[:1])
-    tables = [
-        node.args[0].meta["val"].shape[0] for node in by_source if node.target is torch.ops.aten.embedding.default
-    ]  # type: ignore[union-attr]
+    by_source = descendants(program.nodes, program.inputs[1:]) - descendants(program.nodes, program.inputs[:1])
+    tables = [node.all_input_nodes[0].meta["val"].shape[0] for node in by_source if name_of(node) == "embedding"]
     return int(min(tables, default=len(derived.logits)))
 
 

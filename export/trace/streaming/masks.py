@@ -13,6 +13,7 @@ from .errors import AHEAD, Refusal, TooLong
 from .terms import Cells, Terms, content, distinct
 
 HIDDEN = -5e3  # Added to a score, this gives a weight of exactly zero in fp32. The smallest mask in use is -1e4.
+_MARGIN = 2e3  # But only if the keys that are seen score far higher.
 _PIECE = 2**21
 
 _known: WeakKeyDictionary[Terms, dict[Any, "Pattern"]] = WeakKeyDictionary()
@@ -37,10 +38,9 @@ def pattern_of(terms: Terms, biases: list[Cells], gates: list[Cells], causal: bo
     key = (causal, cross, len(biases), *map(content, biases + gates))
     known = _known.setdefault(terms, {})
     if key not in known:
+        biases = biases or [terms.constant(0.0).expand(gates[0].shape if gates else 1)]
         try:
-            known[key] = _pattern(
-                terms, biases or [terms.constant(0.0).expand(gates[0].shape if gates else 1)], gates, causal, cross
-            )
+            known[key] = _pattern(terms, biases, gates, causal, cross)
         except IndexError:
             raise TooLong(_longest(terms, biases + gates)) from None
     return known[key]
@@ -66,7 +66,10 @@ def _pattern(terms: Terms, biases: list[Cells], gates: list[Cells], causal: bool
         queries, memo = torch.arange(max(stop - step, 0), stop)[:, None], dict[Any, Tensor]()
         shape, distance = (len(queries), limit, len(heads)), queries - keys
         total = reduce(torch.add, (terms.values(x[heads], (queries, keys), memo).float() for x in biases)).expand(shape)
-        seen = ~(total <= HIDDEN) & (distance[..., None] >= 0 if causal else True)
+        best = total.masked_fill(distance[..., None] < 0, -torch.inf).amax(1, keepdim=True)
+        seen = ~(total <= (best - _MARGIN).clamp(max=HIDDEN)) & (distance[..., None] >= 0 if causal else True)
+        if not cross and not bool((best > HIDDEN).all()):
+            raise Refusal("has a mask that leaves a query no key, so its softmax spreads over later tokens")
         if any(bool((seen & (terms.values(x[heads], (queries, keys), memo) != 1)).any()) for x in gates):
             ahead = not cross and bool((seen & (distance[..., None] < 0)).any())
             raise Refusal(
@@ -81,8 +84,6 @@ def _pattern(terms: Terms, biases: list[Cells], gates: list[Cells], causal: bool
         if (leaks := (seen.any(2) & (distance < 0)).nonzero()).numel():
             query, key = int(queries[leaks[0, 0]]), int(leaks[0, 1])
             raise Refusal(f"{AHEAD}: its mask lets position {query} attend to position {key}")
-        if not bool(seen.any(1).all()):
-            raise Refusal("has a mask that leaves a query no key, so its softmax spreads over later tokens")
         if regular:
             # What a whole row shares drops out of the softmax, so each is taken relative to the query's own score.
             own = total.gather(1, queries[..., None].expand(-1, 1, len(heads)))

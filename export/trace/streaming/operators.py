@@ -96,8 +96,8 @@ def along_rows(op: Builder, term: Term, x: list[Any]) -> ir.Value:
     if kind in ("softmax", "log_softmax"):
         return op("Softmax" if kind == "softmax" else "LogSoftmax", x[0], axis=-1)
     if kind == "top":
-        count = term.width // len(term.args[0])
-        return op.many("TopK", 2, x[0], [count], axis=-1, largest=int(term.data["largest"]))[term.data["output"]]
+        size = term.width // len(term.args[0])
+        return op.many("TopK", 2, x[0], [size], axis=-1, largest=int(term.data["largest"]))[term.data["output"]]
     if kind == "cumsum":
         return op("CumSum", x[0], -1)
     if kind == "gather":

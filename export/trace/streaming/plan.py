@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -67,7 +67,7 @@ class Plan:
         # A padded chunk is written whole. Rounding to 128 rows keeps every slot 256-byte aligned.
         self._capacity, self._names = aligned(self.terms.limit + max_chunk, 128), Counter[str]()
         self._flows = list(derived.flows.items())
-        self._places = {node: index for index, (node, _) in enumerate(self._flows)}
+        self._places: dict[fx.Node | None, int] = {node: index for index, (node, _) in enumerate(self._flows)}
         self._stateful = [term for term in self.order if term.kind in _STATEFUL]
         self._projections = self._merge()
         self.head = self._head()
@@ -155,7 +155,7 @@ class Plan:
             if first and first.dynamic and first.dtype.is_floating_point:
                 self._stage(first, "embedding_sum", "embedding", None)
         done: set[Term] = set()
-        for term, following in pairwise([*products, None]):
+        for term, following in zip_longest(products, products[1:]):
             if term in done:
                 continue
             done.update(self.group(term))
@@ -175,16 +175,10 @@ class Plan:
                 if following is None or following.kind != "linear" or following in self._projections:
                     self._attention_stage(term, term, layer)
             elif term in self._projections and not (attended and attended.base > self.group(term)[0].base):
-                kind = self._projections[term].kind
-                self._stage(
-                    term,
-                    *(
-                        ("cross_query", "cross-attention")
-                        if kind == "cross_attention"
-                        else ("projection", "projection")
-                    ),
-                    layer,
-                )  # type: ignore[arg-type]
+                if self._projections[term].kind == "cross_attention":
+                    self._stage(term, "cross_query", "cross-attention", layer)
+                else:
+                    self._stage(term, "projection", "projection", layer)
                 attended = None
             elif attended is not None:
                 self._attention_stage(term, attended, layer)
@@ -249,7 +243,7 @@ class Plan:
     def _witnesses(self, cells: Cells) -> list[Witness] | None:
         found = []
         for term, at, local in self.terms.split(cells):
-            wanted, start = term.base + local, self._places.get(term.node, 0)  # type: ignore[arg-type]
+            wanted, start = term.base + local, self._places.get(term.node, 0)
             for node, flow in self._flows[start:] + self._flows[:start]:
                 if (
                     len(flow.axes) != 1

@@ -66,23 +66,21 @@ class Signature:
             which = self._ids.index(name) if name in self._ids else 0
             return lambda rows: self._shaped(rows[which], x)
         which = int(self.paired and not _TARGET.search(name))
-        sizes, first = ids[which].shape, x.flatten()[0] if x.numel() else None
-        square = x.dim() >= 2 and x.shape[-1] == x.shape[-2] > 1 and x.shape[-1] in sizes
-        if (
-            square
-            and bool((x == x[..., :1, :1].where(_causal(x.shape[-1]), x[..., :1, -1:])).all())
-            and (x != first).any()
-        ):
+        sizes, uniform = ids[which].shape, x.unique().numel() == 1
+        if not uniform and x.dim() >= 2 and x.shape[-1] == x.shape[-2] > 1 and x.shape[-1] in sizes:
             seen, hidden = x.flatten()[0].item(), x.flatten()[x.shape[-1] - 1].item()
-            ones = (1,) * (x.dim() - 2)
-            return lambda rows: (
-                torch.where(_causal(rows[which].shape[1]), seen, hidden).to(x.dtype).unflatten(0, (*ones, -1))
-            )
+
+            def mask(length: int) -> Tensor:
+                values = torch.where(torch.ones(length, length, dtype=torch.bool).tril(), seen, hidden)
+                return values.to(x.dtype)[(None,) * (x.dim() - 2)]
+
+            if bool((x == mask(x.shape[-1])).all()):
+                return lambda rows: mask(rows[which].shape[1])
         counts = x.dim() in (1, 2) and x.shape[-1] in sizes and x.dtype != torch.bool
         if counts and bool((x == torch.arange(x.shape[-1])).all()):
             return lambda rows: torch.arange(rows[which].shape[1], dtype=x.dtype).view(*[1] * (x.dim() - 1), -1)
         if x.dim() == len(sizes) and sorted(x.shape) == sorted(sizes) and re.search("mask|padding|type", name):
-            real = x.mode().values.mode().values.item() if (x == first).all() else 0 if "pad" in name else 1
+            real = x.flatten()[0].item() if uniform else 0 if "pad" in name else 1
             return lambda rows: torch.full_like(rows[which] if x.dim() == 2 else rows[which][0], real, dtype=x.dtype)
         if x.numel() == 1:
             return lambda rows: x
@@ -107,17 +105,16 @@ class Signature:
         return next((name for name in found if "logits" in name), found[0])
 
     def _remembers(self, module: nn.Module) -> bool:
-        """Whether the first token reaches the second's logits. Along the batch axis it would not."""
+        """Whether earlier tokens reach the last one's logits. Along the batch axis they would not."""
+        example = self._arguments.tensors[self._ids[0]]
+        earlier, last = max(example.shape[self._time] - 1, 1), max(int(example.max()), 2)  # Small ids may be padding.
         with suppress(Exception):  # the user's code can raise anything
-            rows = [[torch.tensor([[first, 1]])] + [torch.tensor([[1, 1]])] * self.paired for first in (1, 2)]
-            return not torch.equal(*(self.run(module, row).flatten(0, -2)[-1] for row in rows))
+            source = [torch.tensor([[last, last]])] * self.paired
+            rows = ([torch.tensor([[first] * earlier + [last]]), *source] for first in (last - 1, last))
+            return not torch.equal(*(self.run(module, row).flatten(0, -2)[-1].nan_to_num() for row in rows))
         return False
 
 
 def _holds_ids(name: str, x: Tensor) -> bool:
     whole = not x.is_floating_point() and x.dtype != torch.bool and x.dim() in (1, 2)
     return whole and not re.search(r"mask|padding|^pos|position|type|len", name)
-
-
-def _causal(length: int) -> Tensor:
-    return torch.ones(length, length, dtype=torch.bool).tril()

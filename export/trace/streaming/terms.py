@@ -33,6 +33,8 @@ class Term:
     """Whether it depends on the tokens, and not only on their positions."""
     scored: bool = False
     """Whether it is made of attention scores that have not met the values yet."""
+    refusal: str = ""
+    """Set if it holds later tokens' values: why the logits must not depend on it."""
     node: Node | None = None
     base: int = 0
     width: int = 0
@@ -44,7 +46,7 @@ class Term:
 
 def content(x: Tensor) -> Hashable:
     data = torch.empty(x.shape, dtype=x.dtype).copy_(x.detach()).reshape(-1).view(torch.uint8).numpy()
-    return tuple(x.shape), x.dtype, hashlib.blake2b(data, digest_size=16).digest()
+    return tuple(x.shape), x.dtype, hashlib.blake2b(data.data, digest_size=16).digest()
 
 
 def distinct(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,7 +61,8 @@ class Terms:
     """`limit` is the longest sequence. What depends on positions alone is computed at once, as a table."""
 
     def __init__(self, limit: int) -> None:
-        self.limit, self.all, self.node = limit, list[Term](), None
+        self.limit, self.all = limit, list[Term]()
+        self.node: Node | None = None
         self._bases = torch.zeros(0, dtype=torch.int64)
         self._known: dict[Hashable, Term] = {}
 

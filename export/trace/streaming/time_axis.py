@@ -15,9 +15,10 @@ from torch import Tensor
 from .arithmetic import linear, pointwise
 from .errors import AHEAD, LENGTH, Refusal, TooLong
 from .flows import MIXES, Axis, Context, Flow, Size, Value
-from .terms import Cells
-from .windows import history, window
+from .terms import Cells, Term
+from .windows import delayed, history, window
 
+ROLLS = f"{AHEAD}: it rolls the time axis, which brings the last tokens to the front (pad on the left and cut instead)"
 _STRIDES = "steps over tokens, so its results do not follow the tokens one by one"
 
 
@@ -34,11 +35,11 @@ def _bounds(context: Context, x: Flow, start: Any, end: Any) -> tuple[Size, Size
     found = []
     for bound, default in ((start, Size(0, 0)), (end, Size(1, extra))):
         size = default if bound is None else context.size(bound)
-        if size.count * context.limit + size.extra < 0:
-            size = Size(size.count + 1, size.extra + extra)
-        if size.count * context.limit + size.extra <= 0 and size.count:
+        if size.factor * context.limit + size.extra < 0:
+            size = Size(size.factor + 1, size.extra + extra)
+        if size.factor * context.limit + size.extra <= 0 and size.factor:
             size = Size(0, 0)
-        found.append(Size(1, extra) if size.extra + size.count * context.limit >= context.limit + extra else size)
+        found.append(Size(1, extra) if size.extra + size.factor * context.limit >= context.limit + extra else size)
     return found[0], found[1]
 
 
@@ -47,21 +48,23 @@ def cut(context: Context, x: Flow, dim: int, start: Any, end: Any, step: int, on
     first, stop = _bounds(context, x, start, end)
     if step != 1:
         raise Refusal(_STRIDES)
-    if (first[:2], stop[:2]) == ((0, 0), (1, x.lead + x.tail)):
+    # Where a view merged time with another axis, a bound counts more than tokens.
+    plain = x.cells.shape[dim] == 1 or end is None or (isinstance(end, int) and end >= 2**62)
+    if plain and (first[:2], stop[:2]) == ((0, 0), (1, x.lead + x.tail)):
         return x
     axis = _plain(x, dim)
-    if (first.count, stop.count) == (0, 1):
+    if (first.factor, stop.factor) == (0, 1):
         tail = stop.extra - x.lead
         blame = x.blame if tail > 0 else None
         return replace(x, lead=x.lead - first.extra, head=x.head[first.extra :], tail=tail, blame=blame)
     traced = context.node.meta["val"]
     if not one and isinstance(traced, Tensor) and isinstance(traced.shape[dim], torch.SymInt):
         raise TooLong(stop.extra - first.extra - x.lead - x.tail)  # It crops a context that is too long.
-    if first.count == stop.count == 1:
+    if first.factor == stop.factor == 1:
         if stop.extra - first.extra != 1 or stop.extra != x.lead:
             raise Refusal(f"{AHEAD}: it counts rows from the end")
         return replace(x, axes=(), lead=0, head=(), tail=0, rows="last", blame=context.node)
-    if first.count or stop.count:
+    if first.factor or stop.factor:
         raise Refusal(LENGTH)
     if not context.terms.is_dynamic(x.cells) or stop.extra <= x.lead:
         rows = [context.terms.values(row, ()) for row in x.head[: stop.extra]]
@@ -78,7 +81,7 @@ def cut(context: Context, x: Flow, dim: int, start: Any, end: Any, step: int, on
 def leading_part(context: Context, x: Value, dim: int, start: Any, end: Any, step: int) -> Flow:
     """A table of the model's, cut to the length."""
     first, stop = context.size(start or 0), context.size(2**62 if end is None else end)
-    if first.count or first.extra < 0 or stop.count != 1 or step != 1:
+    if first.factor or first.extra < 0 or stop.factor != 1 or step != 1:
         raise Refusal(LENGTH)
     size = stop._replace(extra=stop.extra - first.extra)
     if isinstance(x, Tensor):
@@ -125,35 +128,52 @@ def _starting_with(context: Context, first: Cells, count: int, rest: Cells) -> C
     return pointwise(context.terms, "where", early, first, rest)
 
 
+def roll(context: Context, x: Flow, dim: int, steps: Any) -> Flow:
+    """A shift, if the first rows are overwritten before anything reads them."""
+    if not isinstance(steps, int) or not 0 < steps < context.limit or len(x.axes) != 1:
+        raise Refusal(ROLLS)
+    _plain(x, dim)
+    x = context.exact(x)
+    term = Term("rolled", [], context.result.dtype, {"rows": steps}, axes=1, dynamic=True, refusal=ROLLS)
+    shifted = delayed(context.terms, x.cells, (), steps)
+    return replace(x, cells=_starting_with(context, context.terms.add(term, x.cells.shape), steps, shifted))
+
+
 def join(context: Context, parts: Sequence[Value], dim: int) -> Flow:
     """Constants or the first tokens, then the sequence, then anything."""
     streams = [index for index, x in enumerate(parts) if isinstance(x, Flow) and x.rows == "all"]
     if len(streams) != 1:
         raise Refusal("joins several sequences along time")
-    result: Any = parts[streams[0]]
+    result = parts[streams[0]]
+    assert isinstance(result, Flow)
     _plain(result, dim)
     for x in reversed(parts[: streams[0]]):
         if isinstance(x, Tensor):
             result = _prepended(context, result, [context.terms.constant(row) for row in x.split(1, dim)])
-        elif x.rows == -result.lead:
-            result = replace(result, cells=_starting_with(context, x.cells, -result.lead, result.cells), lead=0)
-        else:
-            context.exact(x)
-    for x in parts[streams[0] + 1 :]:
-        result = _appended(
-            context, result, x.shape[dim] if isinstance(x, Tensor) else 1 if x.rows == "last" else x.rows
-        )
-    return result
+            continue
+        result = result if x.rows == -result.lead else context.settled(result)
+        if x.rows != -result.lead:
+            raise context.misfit(x)
+        if x.cells.shape[dim] != 1 or [axis.dim for axis in x.axes] != [dim % x.cells.dim()] * (x.rows != 1):
+            raise Refusal(MIXES)
+        result = replace(result, cells=_starting_with(context, x.cells, -result.lead, result.cells), lead=0)
+    if not parts[streams[0] + 1 :]:
+        return result
+    # Of the rows that follow only the count matters, as they must be cut off unread.
+    size = context.size(context.result.shape[dim])
+    if size.factor != 1:
+        raise Refusal(MIXES)
+    return _appended(context, result, size.extra - result.lead - result.tail)
 
 
 def overwrite(context: Context, x: Flow, part: Value, dim: int, start: Any, end: Any, step: int) -> Value:
     """`x[start:end] = part` along time."""
     first, stop = _bounds(context, x, start, end)
     extra = x.lead + x.tail
-    if step != 1 or first.count:
+    if step != 1 or first.factor:
         raise Refusal(_STRIDES if step != 1 else f"{AHEAD}: it counts rows from the end")
     parts = [cut(context, x, dim, 0, first.extra, 1, True)] if first.extra else []
-    if not stop.count:
+    if not stop.factor:
         return join(context, [*parts, part, cut(context, x, dim, stop.extra, None, 1)], dim)
     if not parts and stop.extra == extra:
         return part

@@ -13,7 +13,7 @@ from torch import Tensor
 from mdha.runtime.graph.composites import DOMAIN
 from mdha.runtime.graph.editing import Builder, add_weight
 
-from .errors import Refusal, module_of
+from .errors import PADDING, Refusal, module_of
 from .operators import along_rows, elementwise, onnx_type
 from .plan import Plan
 from .terms import Cells, Term, content
@@ -162,7 +162,7 @@ class Writer:
         if (term, domain) not in self._homes:
             members = self.plan.group(term)
             if domain == "keys":
-                raise Refusal("makes a mask or a bias from the keys' tokens, which the cache does not keep", term.node)
+                raise Refusal(PADDING, term.node)
             if domain == "selected" and term not in self.plan.head:
                 value = self.composite("SelectRows", self.home(term, "tokens")[0], self.given["select"])
             else:
@@ -196,18 +196,13 @@ class Writer:
             table, index = data["table"], term.args[0]
             table = self.weight(table if table.dim() <= 2 else table.flatten(1), f"{module}.table")
             if len(index) == 1 and data["table"].dim() > 1 and domain == "tokens":
-                ids = self.terms.only(index).kind == "tokens"  # type: ignore[union-attr]
+                ids = self.terms.owners(index)[0].kind == "tokens"
                 return op("Gather", table, self.given["tokens"] if ids else op("Squeeze", self.value(index), [2]))
             return self._reshaped(op("Gather", table, self.value(index, domain)), [term.width], domain)
         if kind == "gather" and domain.endswith("pairs"):
             return self._picked_by_key(term, domain)
-        if not term.args:
-            raise Refusal(
-                "reduces over time, so each result depends on later tokens"
-                if kind == "peak"
-                else "uses the source other than in cross-attention, which has no rule",
-                term.node,
-            )
+        if kind == "source":
+            raise Refusal("uses the source other than in cross-attention, which has no rule", term.node)
         flat = term.args[0].dim() == 2 and len(term.args[0]) == 1
         read = self._operand if kind == "matmul" else lambda cells, domain, _: self.value(cells, domain)
         x = [read(cells[0] if flat else cells, domain, module) for cells in term.args]

@@ -250,6 +250,21 @@ def qkv():
 
 
 # Each with the composite ops that it must give, apart from the usual ones.
+def rolled_and_zeroed(x):
+    before = x.roll(1, 1)
+    before[:, 0] = 0
+    return before
+
+
+def softmax_by_hand(x, qkv):
+    q, k, v = map(heads, qkv(x).chunk(3, -1))
+    length = x.shape[1]
+    mask = torch.hstack([torch.zeros(length, 0), torch.full((length, length), -math.inf).triu(1)])
+    scores = mask + q @ k.mT / 4
+    powers = (scores - scores.amax(-1, keepdim=True)).exp()
+    return merged(powers / powers.sum(-1)[..., None] @ v)
+
+
 LAYERS = {
     "canon": (lambda: Apply(canon, depthwise(4, padding=3)), "CausalConv"),
     "canon with silu": (lambda: Apply(canon_with_silu, depthwise(4)), "CausalConv"),
@@ -265,6 +280,9 @@ LAYERS = {
     ),
     "shared taps": (lambda: Apply(shared_across_heads, nn.Conv1d(SIZE, SIZE, 3, padding=2, groups=SIZE)), "CausalConv"),
     "pooled": (lambda: Apply(lambda x: F.avg_pool1d(F.pad(x.mT, (2, 0)), 3, 1).mT), "CausalConv"),
+    "max pool": (lambda: Apply(lambda x: F.max_pool1d(F.pad(x.mT, (2, 0)), 3, 1).mT), "CausalConv"),
+    "rolled and zeroed": (lambda: Apply(rolled_and_zeroed), "CausalConv"),
+    "first row twice": (lambda: Apply(lambda x: torch.cat([x[:, :1], x[:, :-1]], 1)), "CausalConv"),
     "sinusoids": (lambda: Apply(lambda x: angles(x.shape[1], 2 * WIDTH).sin()), ""),
     "gelu": (lambda: Apply(lambda x, up: gelu_by_hand(up(x)), nn.Linear(WIDTH, WIDTH)), ""),
     "experts": (lambda: Apply(experts, nn.Linear(WIDTH, 4), (4, WIDTH, WIDTH)), ""),
@@ -285,5 +303,6 @@ LAYERS = {
         "Attention",
     ),
     "query bias": (lambda: Apply(query_bias, qkv(), nn.Linear(SIZE, 6)), "Attention"),
+    "softmax by hand": (lambda: Apply(softmax_by_hand, qkv()), "Attention"),
     "differential": (lambda: Apply(differential, qkv(), (1,)), "Attention Attention"),
 }

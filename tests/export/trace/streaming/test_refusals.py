@@ -8,7 +8,7 @@ from torch import nn
 from mdha import InputError
 
 from .checks import IDS, generator
-from .decoders import WIDTH, Apply, Attention, Stack, depthwise, heads, merged
+from .decoders import WIDTH, Apply, Attention, Stack, depthwise, distances, heads, merged
 
 TINY = 1e-12
 
@@ -34,6 +34,37 @@ def leak_far_away(far):
     return (far >= 0) | (far == -33)
 
 
+def attend(x, scores):
+    return scores.masked_fill(distances(x.shape[1]) < 0, -torch.inf).softmax(-1) @ x
+
+
+def less_each_keys_peak(x):
+    return attend(x, x @ x.mT - (TINY * x @ x.mT).amax(-2, keepdim=True))
+
+
+def capped_after_the_peak(x):
+    return attend(x, torch.tanh(x @ x.mT - (TINY * x @ x.mT).amax(-1, keepdim=True)))
+
+
+def mask_that_all_scores_share(x):
+    return (x @ x.mT + torch.where(distances(x.shape[1]) < 0, -5010.0, -4950.0)).softmax(-1) @ x
+
+
+def rolled_past_the_zeros(x):
+    before = x.roll(2, 1)
+    before[:, 0] = 0
+    return TINY * before
+
+
+def padding_mask(x):
+    return attend(x, (x @ x.mT).masked_fill(x[:, None, :, 0] == 0, -1e9))
+
+
+def looped_experts(x):
+    (chosen,) = torch.where(x[0, :, 0] > 0)
+    return x.index_add(1, chosen, x[:, chosen])
+
+
 LEAKS = {
     "mean": (lambda x: TINY * x.mean(1, keepdim=True), "reduces over time"),
     "roll": (lambda x: TINY * x.roll(1, 1), "rolls the time axis"),
@@ -54,6 +85,16 @@ LEAKS = {
     "soft mask": (soft_mask, "lets position"),
     "mask before the cap": (mask_before_the_cap, "changes attention scores"),
     "linear attention": (lambda x: (x @ x.mT).tril() @ x, "without a softmax"),
+    "mean at one length": (lambda x: x + TINY * x.mean(1) if x.shape[1] == 37 else x, "length as a number"),
+    "blocks": (lambda x: torch.cat([part * (1 + TINY * i) for i, part in enumerate(x.split(16, 1))], 1), "length"),
+    "each key's peak": (less_each_keys_peak, "keys' tokens|over time"),
+    "capped after the peak": (capped_after_the_peak, "changes attention scores"),
+    "mask that all scores share": (mask_that_all_scores_share, "lets position"),
+    "rolled past the zeros": (rolled_past_the_zeros, "rolls the time axis"),
+    "padding mask": (padding_mask, "padding mask"),
+    "replicate padding": (lambda x: F.pad(x.mT, (1, 0), "replicate")[..., :-1].mT, "sequence's own values"),
+    "looped experts": (looped_experts, "loop over experts"),
+    "branch on a number": (lambda x: x if x[0, 0].mean().item() > -5 else -x, "depends on the tokens"),
     "branch on the tokens": (lambda x: x if x[0, 0, 0] > -1e9 else -x, "depends on the tokens"),
 }
 
@@ -70,6 +111,12 @@ def test_it_is_refused_with_the_module_and_the_line(name, tmp_path):
 def test_a_centred_convolution_is_blamed_where_it_stands(tmp_path):
     layer = Apply(lambda x, conv: conv(x.mT).mT, depthwise(3, padding=1))
     with pytest.raises(InputError, match=r"module layers\.0\.parts\.0 .*looks ahead"):
+        generator(Stack(layer), tmp_path / "b")
+
+
+def test_an_lstm_is_refused_as_a_scan(tmp_path):
+    layer = Apply(lambda x, lstm: lstm(x)[0], nn.LSTM(WIDTH, WIDTH, batch_first=True))
+    with pytest.raises(InputError, match=r"module layers\.0\.parts\.0 .*scan \(an LSTM\)"):
         generator(Stack(layer), tmp_path / "b")
 
 

@@ -1,0 +1,147 @@
+"""Rules for looking up, gathering and scattering. No index may reach another token."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import time_axis
+from .arithmetic import cast, lookup, pointwise
+from .elementwise import rank
+from .errors import AHEAD, Refusal
+from .flows import MIXES, Context, Flow, Value
+from .reductions import over, row_term
+from .terms import Cells
+
+
+def embedding(context: Context, table: Value, index: Value, *_: Any, **__: Any) -> Flow:
+    return indexed(context, table, [index])
+
+
+def index_select(context: Context, x: Value, dim: int, index: Value) -> Flow:
+    return indexed(context, x, [None] * (dim % rank(x)) + [index])
+
+
+def indexed(context: Context, x: Value, indices: Sequence[Value | None]) -> Any:
+    """`x[indices]`. Along time, an index must be each token's own position."""
+    terms, dims = context.terms, [dim for dim, index in enumerate(indices) if index is not None]
+    given = [index for index in indices if index is not None]
+    if isinstance(x, Flow) and len(dims) == 1 and x.axis_at(dims[0]) and isinstance(given[0], Tensor):
+        if given[0].tolist() not in ([-1], [0]):
+            raise Refusal(f"{AHEAD}: it takes the tokens at fixed places")
+        place = int(given[0])
+        return time_axis.cut(context, x, dims[0], place, place + 1 or None, 1, True)
+    if any(isinstance(index, Tensor) and index.dtype == torch.bool for index in given):
+        raise Refusal("indexes with a boolean mask, which has no rule")
+    most = max(map(rank, given))
+    start = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    places = [(start + most - rank(index)).__add__ for index in given]
+
+    def arranged(values: Tensor) -> Tensor:
+        """From [*index, *rest] to torch's order."""
+        return values.movedim(list(range(most)), list(range(start, start + most)))
+
+    if isinstance(x, Flow) and any(map(x.axis_at, dims)) and not terms.is_dynamic(x.cells) and len(x.axes) == 1:
+        x = _table_read_in_place(context, x, dims, given)
+    if isinstance(x, Tensor):
+        table = x.movedim(dims, list(range(len(dims))))
+        sizes, table = table.shape[: len(dims)], table.flatten(0, len(dims) - 1)
+        return context.per_token(
+            lambda *index: arranged(lookup(terms, table, _flat(context, index, sizes))), given, places
+        )
+    kept = [dim for dim in range(rank(x)) if dim not in dims]
+    own = {dim: at + most * (at >= start) for at, dim in enumerate(kept)}
+    timed, axes = [x.axis_at(dim) is not None for dim in dims], {axis.dim: axis for axis in x.axes}
+    for dim, index, place in compress(zip(dims, given, places, strict=True), timed):
+        if not isinstance(index, Flow) or not _is_position(context, index) or x.cells.shape[dim] != 1:
+            raise Refusal(f"{AHEAD}, or may: it indexes the time axis with other than each token's own position")
+        own[dim], axes[dim] = place(index.axes[0].dim), index.axes[0]._replace(dim=dim)
+    if len({own[dim] for dim in axes}) < len(axes):
+        raise Refusal(MIXES)
+    source = replace(x, axes=tuple(axes.values()))
+
+    def compute(cells: Cells, *index: Cells) -> Cells:
+        cells = cells.movedim(dims, list(range(len(dims))))
+        index = tuple(
+            terms.constant(torch.zeros_like(i)) if along else i for i, along in zip(index, timed, strict=True)
+        )
+        flat, cells = _flat(context, index, cells.shape[: len(dims)]), cells.flatten(0, len(dims) - 1)
+        if (known := terms.fixed(flat)) is not None:
+            return arranged(cells[known])
+        rows = cells.reshape(len(cells), -1).T
+        picked = _picked(context, rows, flat.flatten().expand(len(rows), -1))
+        return arranged(picked.T.reshape(*flat.shape, *cells.shape[1:]))
+
+    return context.per_token(compute, [source, *given], [own.__getitem__, *places])
+
+
+def _is_position(context: Context, index: Flow) -> bool:
+    if context.terms.is_dynamic(index.cells) or len(index.axes) != 1:
+        return False
+    places = torch.arange(context.limit)
+    values = context.terms.values(context.exact(index).cells.flatten(), (places,))
+    return bool((values == places[:, None]).all())
+
+
+def _table_read_in_place(context: Context, x: Flow, dims: list[int], given: list[Value]) -> Value:
+    """A table of positions that is indexed by positions is just a constant, as long as no index passes its own."""
+    index = given[dims.index(x.axes[0].dim)]
+    if not isinstance(index, Flow) or not _is_position(context, index) or x.cells.shape[x.axes[0].dim] != 1:
+        return x
+    rows = context.terms.values(context.exact(x).cells, (torch.arange(context.limit),))
+    return rows.expand(context.limit, *x.cells.shape).transpose(0, x.axes[0].dim + 1)[0]
+
+
+def _flat(context: Context, indices: Sequence[Cells], sizes: Sequence[int]) -> Cells:
+    """One index into the flattened axes."""
+    terms, flat = context.terms, cast(context.terms, indices[0], torch.int64)
+    for index, size in zip(indices[1:], sizes[1:], strict=True):
+        index = pointwise(terms, "where", pointwise(terms, "lt", index, 0), pointwise(terms, "add", index, size), index)
+        flat = pointwise(terms, "add", pointwise(terms, "mul", flat, size), index)
+    return flat
+
+
+def _picked(context: Context, rows: Cells, index: Cells) -> Cells:
+    if (known := context.terms.fixed(index)) is not None:
+        return rows.gather(1, known)
+    dtype = context.terms.owners(rows)[0].dtype
+    return row_term(context, "gather", [rows, index], index.shape[1], dtype, lambda values, at: values.gather(-1, at))
+
+
+def gather(context: Context, x: Value, dim: int, index: Value, **_: Any) -> Flow:
+    if isinstance(x, Flow) and x.axis_at(dim):
+        raise Refusal(f"{AHEAD}, or may: it gathers along the time axis")
+    others = [axis.dim for axis in index.axes if axis.dim != dim % rank(x)] if isinstance(index, Flow) else []
+    if not all(isinstance(x, Flow) and x.axis_at(other) for other in others):
+        raise Refusal("gathers from a tensor that is not cut to the length, which has no rule")
+
+    def compute(cells: Cells, at: Cells) -> Cells:
+        cells, at = cells.movedim(dim, -1), at.movedim(dim, -1)
+        cells = cells[tuple(map(slice, at.shape[:-1]))].expand(*at.shape[:-1], -1)
+        picked = _picked(context, cells.reshape(-1, cells.shape[-1]), at.reshape(-1, at.shape[-1]))
+        return picked.reshape(at.shape).movedim(-1, dim)
+
+    return context.per_token(compute, [x, index], [int, int])
+
+
+def scatter(context: Context, x: Value, dim: int, index: Value, source: Any) -> Flow:
+    name, dtype = context.node.target.overloadpacket.__name__, context.result.dtype
+    values = [x, index] + [source] * isinstance(source, Flow | Tensor)
+
+    def compute(rows: Cells, at: Cells, given: Cells | None = None) -> Cells:
+        given = context.terms.constant(source, dtype).expand(at.shape) if given is None else given[:, : at.shape[1]]
+        return row_term(
+            context, name, [rows, at, given], rows.shape[1], dtype, lambda a, b, c: getattr(a, name)(-1, b, c)
+        )
+
+    return over(context, values, dim, True, compute, "scatters")
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("scatter", "scatter_add"), scatter),
+    **{rule.__name__: rule for rule in (embedding, gather, index_select)},
+    "index": indexed,
+}
