@@ -23,7 +23,7 @@ from .hidden_state import refuse_hidden_state
 from .preparing import fresh_copy
 from .streaming.limits import derive_for_all_lengths, source_vocabulary
 from .streaming.plan import Plan
-from .streaming.reference import logits_at, probed
+from .streaming.reference import is_padding, logits_at, probed
 from .streaming.signature import Signature
 from .streaming.step_graph import encoder_graph, step_graph
 
@@ -78,7 +78,15 @@ class GeneratorAdapter(Adapter):
         if sources and model.start_id is None:
             self.notes.append(f"decoding starts from id {start}, the first of the example's target")
         vocabularies = [Vocabulary(n, length, self._text.tokenizer) for n in (size, sources or size)]
-        self._cases = GeneratorCases(vocabularies[0], vocabularies[1] if sources else None, chunk, derived.last_only)
+        padding = partial(is_padding, self._plan) if self._plan.padding else None
+        self._cases = GeneratorCases(
+            vocabularies[0], vocabularies[1] if sources else None, chunk, derived.last_only, padding
+        )
+        if padding:
+            self.notes.append(
+                "the model masks its padding id, so a sequence must not start with it: "
+                "there the model's attention has no key, and the bundle's logits are not the model's"
+            )
 
     def _probe(self, ids: list[int], module: nn.Module) -> dict[str, Tensor]:
         return {"logits": self._signature.logits(module, [torch.tensor([ids])] * (1 + self._signature.paired))}

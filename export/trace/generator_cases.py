@@ -1,5 +1,6 @@
 """What the gate and calibration feed a model that generates."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -27,9 +28,16 @@ _SCHEDULES = {
 class GeneratorCases:
     """`sources` is an encoder-decoder's. With `last_only` each scored position costs a pass, so fewer are scored."""
 
-    def __init__(self, targets: Vocabulary, sources: Vocabulary | None, max_chunk: int, last_only: bool) -> None:
+    def __init__(
+        self,
+        targets: Vocabulary,
+        sources: Vocabulary | None,
+        max_chunk: int,
+        last_only: bool,
+        is_padding: Callable[[int, bool], bool] | None,
+    ) -> None:
         self._targets, self._sources, self._chunk, self._last_only = targets, sources, max_chunk, last_only
-        self._length = targets.max_length
+        self._length, self._is_padding = targets.max_length, is_padding
 
     def gate(self) -> list[Case]:
         corpus = Corpus(self._targets, "gate")
@@ -91,4 +99,12 @@ class GeneratorCases:
         scored = list(range(length)) if score_all else edges
         if self._last_only and length > 64:
             scored = scored[::-16][::-1] if score_all else scored[-2:]
-        return Row(tokens, chunks, scored, traced, source)
+        return Row(self._unpadded(tokens, False), chunks, scored, traced, source and self._unpadded(source, True))
+
+    def _unpadded(self, tokens: list[int], source: bool) -> list[int]:
+        """A first token that the model masks would leave its attention no key, so it moves to second place."""
+        if self._is_padding is None or not self._is_padding(tokens[0], source):
+            return tokens
+        size = (self._sources if source and self._sources else self._targets).size
+        first = next((token for token in range(size) if not self._is_padding(token, source)), tokens[0])
+        return [first, *tokens[:-1]]

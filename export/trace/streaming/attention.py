@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from typing import Any
 
 import torch
 from torch.fx import Node
 
 from .arithmetic import pointwise
-from .errors import PADDING, Refusal
+from .errors import Refusal
 from .flows import MIXES, Context, Flow
 from .masks import HIDDEN, pattern_of
+from .padding import key_cells, widened, without_padding
 from .rotary import rotation_of
 from .terms import Cells, Term, Terms, distinct
 
@@ -97,7 +99,7 @@ def _read(terms: Terms, cells: Cells, swapped: bool = False) -> _Scores:
         found = None
         if term.kind == "add" or (term.kind == "sub" and live[0] == 0):
             found = _added(terms, term.kind, [_read(terms, x, swapped) for x in args])
-        elif term.kind == "where" and len(live) == 1 and not terms.is_dynamic(args[0]):
+        elif term.kind == "where" and live in ([1], [2]):
             kept = upright(args[0] if live == [1] else pointwise(terms, "logical_not", args[0]))
             found = _gated(terms, _read(terms, args[live[0]], swapped), kept, upright(args[3 - live[0]]))
         elif scored and len(live) == 1:
@@ -105,24 +107,11 @@ def _read(terms: Terms, cells: Cells, swapped: bool = False) -> _Scores:
             found = _changed(terms, term.kind, _read(terms, args[live[0]], swapped), live[0], other)
         if found is not None:
             return found
-    if term is not None and scored and term.kind == "where" and _from_keys(terms, term.args[:1], swapped):
-        raise Refusal(PADDING, term.node)
     if scored:
         raise Refusal(
             "changes attention scores in a way that is no scale, soft cap, bias or mask", term.node if term else None
         )
     return _Scores(biases=[upright(cells)])
-
-
-def _from_keys(terms: Terms, cells: list[Cells], swapped: bool = False) -> bool:
-    """Whether values of token pairs read the key's token."""
-    for term in {term for x in cells for term in terms.owners(x) if term.dynamic and term.axes == 2}:
-        if term.kind == "along":
-            if term.data["axis"] != swapped:
-                return True
-        elif not term.scored and _from_keys(terms, term.args, swapped != (term.kind == "swapped")):
-            return True
-    return False
 
 
 def _added(terms: Terms, kind: str, parts: list[_Scores]) -> _Scores | None:
@@ -146,7 +135,11 @@ def _added(terms: Terms, kind: str, parts: list[_Scores]) -> _Scores | None:
 
 def _gated(terms: Terms, found: _Scores, kept: Cells, filling: Cells) -> _Scores:
     """`where(kept, scores, filling)`."""
-    biases = [x if terms.is_dynamic(x) else pointwise(terms, "where", kept, x, 0.0) for x in found.biases]
+    # A bias from the query's token is not evaluated with the mask, so it needs no gate.
+    biases = [
+        x if terms.is_dynamic(x) and not key_cells(terms, x) else pointwise(terms, "where", kept, x, 0.0)
+        for x in found.biases
+    ]
     return replace(found, biases=[*biases, pointwise(terms, "where", kept, 0.0, filling)], gates=[*found.gates, kept])
 
 
@@ -227,36 +220,40 @@ def _attention(context: Context, found: _Scores, v: Cells, causal: bool, cross: 
     if found.q is None or found.k is None:
         raise Refusal(_NO_SOFTMAX, node)
     (q, q_scale), (k, k_scale) = _unscaled(terms, found.q), _unscaled(terms, found.k)
+    scale, size = found.scale * q_scale * k_scale, v.shape[1]
     # Query heads that share their K and V come together, and the cache holds each once.
     firsts, groups = distinct(torch.cat([k, v], 1))
     if bool((groups.bincount() != len(q) // len(firsts)).any()):
         firsts = groups = torch.arange(len(q))
     order = groups.argsort(stable=True)
-    static = [x[order] for x in found.biases if not terms.is_dynamic(x)]
-    biases = [x[order] for x in found.biases if terms.is_dynamic(x)]
-    if _from_keys(terms, biases):
-        raise Refusal(PADDING, node)
+    q, k, v = q[order], k[firsts], v[firsts]
     try:
-        pattern = pattern_of(terms, static, [x[order] for x in found.gates], causal, cross)
+        padding, biases, gates = without_padding(terms, *([x[order] for x in xs] for xs in (found.biases, found.gates)))
+        if any(map(terms.is_dynamic, gates)):
+            raise Refusal("has a mask that depends on the query's token, which has no rule")
+        pattern = pattern_of(terms, [x for x in biases if not terms.is_dynamic(x)], gates, causal, cross)
     except Refusal as refusal:
         raise Refusal(str(refusal), node) from None
+    biases = [x for x in biases if terms.is_dynamic(x)]
     slopes = None if biases or found.softcap else pattern.slopes
     biases += [pattern.bias] if pattern.bias is not None and slopes is None else []
     if cross and (biases or found.softcap):
         raise Refusal("has a bias or a soft cap in cross-attention, which has no rule", node)
-    rotations = [None if cross else rotation_of(terms, x) for x in (q[order], k[firsts])]
-    args = [x if turned is None else turned.x for x, turned in zip((q[order], k[firsts]), rotations, strict=True)]
-    args.append(v[firsts])
+    if padding is not None:
+        if found.softcap or not pattern.sees_first:
+            raise Refusal("has a padding mask with a soft cap or a window, which has no rule", node)
+        q, k, v = widened(terms, q, k, v, padding, scale)
+    rotations = [None if cross else rotation_of(terms, x) for x in (q, k)]
+    args = [*(x if turned is None else turned.x for x, turned in zip((q, k), rotations, strict=True)), v]
     args += [reduce(lambda a, b: pointwise(terms, "add", a, b), biases)] if biases else []
-    data: dict[str, Any] = {
-        "scale": found.scale * q_scale * k_scale,
-        "softcap": found.softcap,
-        "span": pattern.span,
-        "slopes": slopes,
+    data: dict[str, Any] = {"scale": scale, "softcap": found.softcap, "span": pattern.span, "slopes": slopes}
+    data |= {
+        "keys": k,
+        "rotations": [x and (x.cos, x.sin, x.interleaved) for x in rotations],
+        "padded": padding is not None,
     }
-    data |= {"keys": k[firsts], "rotations": [x and (x.cos, x.sin, x.interleaved) for x in rotations]}
     term = Term("cross_attention" if cross else "attention", args, torch.float32, data, axes=1, dynamic=True)
-    return terms.add(term, v.shape)[order.argsort()]
+    return terms.add(term, (len(q), v.shape[1]))[order.argsort(), :size]
 
 
 def _unscaled(terms: Terms, x: Cells) -> tuple[Cells, float]:

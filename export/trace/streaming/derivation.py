@@ -48,8 +48,7 @@ class Derivation:
 def derive(program: Program, limit: int) -> Derivation:
     """Raises `InputError` for a node that is not causal, and `TooLong` where a table ends before `limit`."""
     context, values = Context(limit, program.symbols), dict[fx.Node, Any](program.constants)
-    target, source = (descendants(program.nodes, program.inputs[index : index + 1]) for index in (0, 1))
-    encoder = {node for node in source - target if not _has_target_axis(context, node)}
+    encoder = _encoder(context, program)
     try:
         with torch.no_grad():
             for node in program.needed([program.logits, *_deciding(program)], stop=encoder):
@@ -71,6 +70,18 @@ def derive(program: Program, limit: int) -> Derivation:
         raise refused(str(refusal), refusal.node or context.node) from None
     flows = {node: x for node, x in values.items() if isinstance(x, Flow)}
     return Derivation(program, context.terms, flows, logits.cells.flatten(), logits.rows == "last")
+
+
+def _encoder(context: Context, program: Program) -> set[fx.Node]:
+    """What follows from the source alone, but for masks that are made of its ids, which the rules must see into."""
+    target, source = (descendants(program.nodes, program.inputs[index : index + 1]) for index in (0, 1))
+    alone = {node for node in source - target if not _has_target_axis(context, node)}
+    masks: set[fx.Node] = set()
+    for node in (node for node in program.nodes if node in alone):
+        reads = alone.intersection(node.all_input_nodes)
+        if reads and reads <= masks | set(program.inputs) and name_of(node) not in products.RULES | indexing.RULES:
+            masks.add(node)
+    return alone - masks
 
 
 def _deciding(program: Program) -> list[fx.Node]:

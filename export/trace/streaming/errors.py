@@ -12,10 +12,6 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 LENGTH = "uses the sequence's length as a number, so earlier results change as it grows"
 AHEAD = "looks ahead to later tokens"
 SCAN = "is a scan ({}) along time over values that depend on the tokens, which is no finite window"
-PADDING = (
-    "makes a mask or a bias from the keys' tokens, such as a padding mask from the ids, which the cache does not keep "
-    "(a cached row has no padding, so such a mask can be left out, or passed to forward as an argument)"
-)
 
 
 class Refusal(Exception):

@@ -1,6 +1,7 @@
 """Evaluating an attention's masks and biases over all pairs of positions: the proof that the future is hidden."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from .arithmetic import lookup, pointwise
 from .errors import AHEAD, Refusal, TooLong
-from .terms import Cells, Terms, content, distinct
+from .terms import Cells, Places, Terms, content, distinct
 
 HIDDEN = -5e3  # Added to a score, this gives a weight of exactly zero in fp32. The smallest mask in use is -1e4.
 _MARGIN = 2e3  # But only if the keys that are seen score far higher.
@@ -27,6 +28,8 @@ class Pattern:
     """What is added to the scores that the causal mask and the window leave."""
     slopes: Tensor | None = None
     """Set if `bias` is ALiBi."""
+    sees_first: bool = True
+    """Whether every query sees the first key."""
 
 
 def pattern_of(terms: Terms, biases: list[Cells], gates: list[Cells], causal: bool, cross: bool) -> Pattern:
@@ -46,6 +49,24 @@ def pattern_of(terms: Terms, biases: list[Cells], gates: list[Cells], causal: bo
     return known[key]
 
 
+def hides_all(terms: Terms, biases: list[Cells]) -> bool:
+    """Whether their sum hides every key from every query."""
+    keys = torch.arange(terms.limit)[None]
+    return bool(biases) and all(
+        bool((_total(terms, biases, (queries, keys), {}) <= HIDDEN).all()) for queries in _pieces(terms, len(biases[0]))
+    )
+
+
+def _pieces(terms: Terms, heads: int) -> Iterator[Tensor]:
+    """The queries' positions as columns, the last first, and few enough at a time to pair with every key."""
+    step = max(1, _PIECE // (terms.limit * heads))
+    return (torch.arange(max(stop - step, 0), stop)[:, None] for stop in range(terms.limit, 0, -step))
+
+
+def _total(terms: Terms, biases: list[Cells], places: Places, memo: dict[Any, Tensor]) -> Tensor:
+    return reduce(torch.add, (terms.values(x, places, memo).float() for x in biases))
+
+
 def _longest(terms: Terms, cells: list[Cells]) -> int:
     """A table of relative positions ends before the limit: the farthest pairs that it still holds."""
     for limit in range(terms.limit, 1, -1):
@@ -60,12 +81,11 @@ def _longest(terms: Terms, cells: list[Cells]) -> int:
 
 def _pattern(terms: Terms, biases: list[Cells], gates: list[Cells], causal: bool, cross: bool) -> Pattern:
     limit, (heads, order) = terms.limit, distinct(torch.stack(biases + gates, 1))
-    keys, step = torch.arange(limit)[None], max(1, _PIECE // (limit * len(heads)))
-    by_distance, regular = None, True
-    for stop in range(limit, 0, -step):
-        queries, memo = torch.arange(max(stop - step, 0), stop)[:, None], dict[Any, Tensor]()
-        shape, distance = (len(queries), limit, len(heads)), queries - keys
-        total = reduce(torch.add, (terms.values(x[heads], (queries, keys), memo).float() for x in biases)).expand(shape)
+    keys, regular, sees_first = torch.arange(limit)[None], True, True
+    by_distance: Tensor | None = None
+    for queries in _pieces(terms, len(heads)):
+        distance, memo = queries - keys, dict[Any, Tensor]()
+        total = _total(terms, [x[heads] for x in biases], (queries, keys), memo).expand(len(queries), limit, len(heads))
         best = total.masked_fill(distance[..., None] < 0, -torch.inf).amax(1, keepdim=True)
         seen = ~(total <= (best - _MARGIN).clamp(max=HIDDEN)) & (distance[..., None] >= 0 if causal else True)
         if not cross and not bool((best > HIDDEN).all()):
@@ -84,6 +104,7 @@ def _pattern(terms: Terms, biases: list[Cells], gates: list[Cells], causal: bool
         if (leaks := (seen.any(2) & (distance < 0)).nonzero()).numel():
             query, key = int(queries[leaks[0, 0]]), int(leaks[0, 1])
             raise Refusal(f"{AHEAD}: its mask lets position {query} attend to position {key}")
+        sees_first = sees_first and bool(seen[:, 0].all())
         if regular:
             # What a whole row shares drops out of the softmax, so each is taken relative to the query's own score.
             own = total.gather(1, queries[..., None].expand(-1, 1, len(heads)))
@@ -97,8 +118,8 @@ def _pattern(terms: Terms, biases: list[Cells], gates: list[Cells], causal: bool
     if cross:
         return Pattern()
     if not regular or by_distance is None:
-        return Pattern(bias=reduce(lambda a, b: pointwise(terms, "add", a, b), biases))
-    return _by_distance(terms, by_distance, order)
+        return Pattern(bias=reduce(lambda a, b: pointwise(terms, "add", a, b), biases), sees_first=sees_first)
+    return replace(_by_distance(terms, by_distance, order), sees_first=sees_first)
 
 
 def _by_distance(terms: Terms, table: Tensor, order: Tensor) -> Pattern:

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import zip_longest
 
 import numpy as np
@@ -33,13 +34,16 @@ class Witness:
     """Among one token's values in that node."""
     at: list[int]
     """Among the probe's channels."""
+    steps: tuple[Callable[[Tensor], Tensor], ...] = ()
+    """Conversions that the graph makes and the program does not, such as of a mask to floats."""
 
     def rows(self, value: Tensor) -> Tensor:
         """[length, channels]."""
         (axis,), flow = self.flow.axes, self.flow
         value = value.unflatten(axis.dim, (flow.cells.shape[axis.dim] // axis.inner, -1, axis.inner))
         value = value.movedim(axis.dim + 1, 0).flatten(1)
-        return _columns(value[flow.lead : -flow.tail or None], self.columns).float()
+        value = _columns(value[flow.lead : -flow.tail or None], self.columns)
+        return reduce(lambda x, step: step(x), self.steps, value).float()
 
 
 def joined(parts: list[tuple[Witness, Tensor]]) -> Tensor:
@@ -72,7 +76,16 @@ class Plan:
         self._projections = self._merge()
         self.head = self._head()
         """The terms that are computed only for the rows whose logits are wanted."""
+        self.encoded: set[Term] = set()
+        """The terms that follow from the source alone."""
+        for term in self.order:
+            given = [x for cells in term.args for x in self.terms.owners(cells) if x.dynamic]
+            if term.kind == "source" or (given and self.encoded.issuperset(given)):
+                self.encoded.add(term)
         self._declare()
+        padded = (term.data["keys"][0, -1:] for term in self._stateful if term.data.get("padded"))
+        self.padding = [witness for cell in padded for witness in self._witnesses(cell) or ()]
+        """Each is 1 for a token that a padding mask hides."""
 
     def group(self, term: Term) -> list[Term]:
         return self.groups.get(term, [term])
@@ -207,9 +220,7 @@ class Plan:
         if key in self.state_of:
             return
         witnesses = self._witnesses(cells)
-        if witnesses is None or (
-            role.startswith("cross") and any(x.kind != "source" for x in self.terms.owners(cells))
-        ):
+        if witnesses is None or (role.startswith("cross") and not self.encoded.issuperset(self.terms.owners(cells))):
             raise refused(
                 "keeps rows that the forward pass never holds whole, so the gate could not check them", term.node
             )
@@ -243,19 +254,22 @@ class Plan:
     def _witnesses(self, cells: Cells) -> list[Witness] | None:
         found = []
         for term, at, local in self.terms.split(cells):
-            wanted, start = term.base + local, self._places.get(term.node, 0)
-            for node, flow in self._flows[start:] + self._flows[:start]:
-                if (
-                    len(flow.axes) != 1
-                    or flow.rows != "all"
-                    or min(flow.lead, flow.tail) < 0
-                    or flow.cells.is_complex()
-                ):
-                    continue
-                if bool(torch.isin(wanted, flow.cells).all()):
-                    ordered, places = flow.cells.flatten().sort()
-                    found.append(Witness(node, flow, places[torch.searchsorted(ordered, wanted)].tolist(), at.tolist()))
-                    break
-            else:
+            witness = self._witness(term, local, at.tolist())
+            if witness is None:
                 return None
+            found.append(witness)
         return found
+
+    def _witness(self, term: Term, local: Tensor, at: list[int]) -> Witness | None:
+        wanted, start = term.base + local, self._places.get(term.node, 0)
+        for node, flow in self._flows[start:] + self._flows[:start]:
+            whole = len(flow.axes) == 1 and flow.rows == "all" and min(flow.lead, flow.tail) >= 0
+            if whole and not flow.cells.is_complex() and bool(torch.isin(wanted, flow.cells).all()):
+                ordered, places = flow.cells.flatten().sort()
+                return Witness(node, flow, places[torch.searchsorted(ordered, wanted)].tolist(), at)
+        if term.kind not in ("cast", "logical_not") or term.compute is None:
+            return None
+        cells = term.args[0][local]
+        owner = self.terms.only(cells)
+        inner = None if owner is None else self._witness(owner, cells - owner.base, at)
+        return inner and replace(inner, steps=(*inner.steps, term.compute))

@@ -28,6 +28,15 @@ def probed(plan: Plan, rows: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
                 yield name, joined([(witnesses[index], part) for index, part in waiting.pop(name).items()])
 
 
+def is_padding(plan: Plan, token: int, source: bool) -> bool:
+    """Whether one of the model's padding masks hides this id at the start of the target, or of the source."""
+    program = plan.derived.program
+    witnesses = [x for x in plan.padding if x.flow.axes[0].source == source]
+    rows = {node: torch.full((1, 2), token * (bool(index) == source)) for index, node in enumerate(program.inputs)}
+    values = dict(program.run({x.node for x in witnesses}, rows))
+    return any(bool(x.rows(values[x.node])[0].any()) for x in witnesses)
+
+
 class _Reached(BaseException):
     """Ends a forward pass at the head. The user's own `except Exception` must not catch it."""
 

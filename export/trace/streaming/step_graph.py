@@ -117,7 +117,7 @@ def step_graph(plan: Plan, limits: Limits, counts: bool) -> Traced:
     writer = _StepWriter(plan, graph)
     try:
         for term in plan.order:  # In order, so that no chain of calls is as deep as the model.
-            if term.dynamic and term.axes == 1 and term.kind != "source" and term not in plan.head:
+            if term.dynamic and term.axes == 1 and term not in plan.encoded and term not in plan.head:
                 writer.home(term, "tokens")
         result = writer.value(plan.derived.logits, "selected")
     except Refusal as refusal:

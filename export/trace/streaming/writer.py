@@ -13,8 +13,9 @@ from torch import Tensor
 from mdha.runtime.graph.composites import DOMAIN
 from mdha.runtime.graph.editing import Builder, add_weight
 
-from .errors import PADDING, Refusal, module_of
+from .errors import Refusal, module_of
 from .operators import along_rows, elementwise, onnx_type
+from .padding import FROM_KEYS
 from .plan import Plan
 from .terms import Cells, Term, content
 
@@ -162,7 +163,7 @@ class Writer:
         if (term, domain) not in self._homes:
             members = self.plan.group(term)
             if domain == "keys":
-                raise Refusal(PADDING, term.node)
+                raise Refusal(FROM_KEYS, term.node)
             if domain == "selected" and term not in self.plan.head:
                 value = self.composite("SelectRows", self.home(term, "tokens")[0], self.given["select"])
             else:

@@ -56,8 +56,12 @@ def rolled_past_the_zeros(x):
     return TINY * before
 
 
-def padding_mask(x):
-    return attend(x, (x @ x.mT).masked_fill(x[:, None, :, 0] == 0, -1e9))
+def bias_by_key(x):
+    return attend(x, (x @ x.mT) + TINY * (x[:, None, :, 0] > 0))
+
+
+def padding_mask_alone(x):
+    return (x @ x.mT).masked_fill(x[:, None, :, 0] == 0, -1e9).softmax(-1) @ x
 
 
 def looped_experts(x):
@@ -91,7 +95,8 @@ LEAKS = {
     "capped after the peak": (capped_after_the_peak, "changes attention scores"),
     "mask that all scores share": (mask_that_all_scores_share, "lets position"),
     "rolled past the zeros": (rolled_past_the_zeros, "rolls the time axis"),
-    "padding mask": (padding_mask, "padding mask"),
+    "bias by key": (bias_by_key, "no plain padding mask"),
+    "padding mask alone": (padding_mask_alone, "lets position"),
     "replicate padding": (lambda x: F.pad(x.mT, (1, 0), "replicate")[..., :-1].mT, "sequence's own values"),
     "looped experts": (looped_experts, "loop over experts"),
     "branch on a number": (lambda x: x if x[0, 0].mean().item() > -5 else -x, "depends on the tokens"),
