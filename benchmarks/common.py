@@ -30,19 +30,8 @@ def bundle(source: str, precision: str = "fp32", name: str | None = None, flags:
     """Exported once with the default settings. Delete build/bench to export again."""
     path = FOLDER / f"{name or source.replace(':', '/').rpartition('/')[2]}-{precision}"
     if not path.exists():
-        command = [
-            sys.executable,
-            "-m",
-            "mdha.cli",
-            "export",
-            source,
-            "-o",
-            str(path),
-            "--precision",
-            precision,
-            *flags,
-        ]
-        subprocess.run(command, check=True, stdout=sys.stderr)
+        arguments = [source, "-o", str(path), "--precision", precision, *flags]
+        subprocess.run([sys.executable, "-m", "mdha.cli", "export", *arguments], check=True, stdout=sys.stderr)
     return path
 
 
@@ -148,6 +137,6 @@ def show_goals(goals: Iterable[tuple[str, float, str, float]]) -> None:
 def save(name: str, results: Any) -> None:
     from mdha.runtime.parity.check import versions
 
-    tools = versions("torch", "onnxruntime", "onnxruntime-gpu", "openvino", "llama_cpp_python")
+    tools = versions("torch", "onnxruntime", "onnxruntime-gpu", "openvino")
     print(f"{platform.platform()}, {THREADS} threads, {tools}")
     (FOLDER / f"{name}.json").write_text(json.dumps({"versions": tools, "results": results}, indent=1))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.common import CONTEXTS, FOLDER, STEPS, THREADS, Feed
+from benchmarks.common import FOLDER, THREADS, Feed
 from mdha.models import Decoder, State
 from mdha.models.mixing import Mixer
 
@@ -87,50 +87,3 @@ def openvino(model: Decoder) -> Start:
     path, empty = stock_export(model)
     request = ov.Core().compile_model(path, "CPU", {"INFERENCE_NUM_THREADS": THREADS}).create_infer_request()
     return _feeding(lambda ids, state: list(request.infer([ids, *state], share_inputs=True).values()), empty, np.array)
-
-
-def llama_cpp(model: Decoder, kind: str) -> Start:
-    """A GPT-2 with the same shape and weights, since llama.cpp has no MDHA. `kind` is F32, Q8_0 or Q4_0."""
-    import llama_cpp as llama
-
-    path = FOLDER / f"gpt2-{kind}.gguf"
-    if not path.exists():
-        _write_gguf(model, kind, path)
-    threads = {"n_threads": THREADS, "n_threads_batch": THREADS}
-    loaded = llama.Llama(str(path), n_ctx=max(CONTEXTS) + STEPS, flash_attn=True, verbose=False, **threads)
-
-    def start() -> Feed:
-        loaded.reset()
-        return loaded.eval
-
-    return start
-
-
-def _write_gguf(model: Decoder, kind: str, path: Path) -> None:
-    import gguf
-
-    config, writer = model.config, gguf.GGUFWriter(path, "gpt2")
-    writer.add_context_length(config.max_length)
-    writer.add_embedding_length(config.width)
-    writer.add_feed_forward_length(4 * config.width)
-    writer.add_block_count(config.layers)
-    writer.add_head_count(config.heads)
-    writer.add_layer_norm_eps(config.norm_eps)
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("no_vocab")
-    names = {"embedding": "token_embd", "positions": "position_embd", "norm": "output_norm", "head": "output"}
-    names |= {"attention.qkv": "attn_qkv", "attention.output": "attn_output", "attention_norm": "attn_norm"}
-    names |= {"feed_forward.up": "ffn_up", "feed_forward.down": "ffn_down", "feed_forward_norm": "ffn_norm"}
-    for name, value in model.state_dict().items():
-        if ".conv." in name or name == "head.bias":
-            continue
-        *parts, last = name.split(".")
-        layer, parts = (f"blk.{parts[1]}.", parts[2:]) if parts[0] == "layers" else ("", parts)
-        stored = gguf.GGMLQuantizationType[kind if value.dim() == 2 and parts != ["positions"] else "F32"]
-        writer.add_tensor(
-            f"{layer}{names['.'.join(parts)]}.{last}", gguf.quantize(value.numpy(), stored), raw_dtype=stored
-        )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()

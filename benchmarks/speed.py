@@ -1,4 +1,4 @@
-"""`primer-base` in each of our precisions beside the peers, in turns, and as shares of the memory limit."""
+"""`primer-base` in each of our precisions beside PyTorch, its stock export and OpenVINO, in turns."""
 
 import argparse
 import importlib.util
@@ -45,9 +45,6 @@ _BYTES = {
     "int4, stock": (0.5 + 4 / 32, 4),
     "int8": (1 + 2 / 64, 2),
     "int4": (0.5 + 2 / 32, 2),
-    "F32": (4, 2),
-    "Q8_0": (34 / 32, 2),
-    "Q4_0": (18 / 32, 2),
 }
 
 
@@ -114,10 +111,9 @@ def on_cpu(model: Decoder, quick: bool) -> Contenders:
         return contenders
     with mock.patch.dict(os.environ, MDHA_NATIVE="0"):
         contenders |= {f"mdha {x}, stock kernels": ours(bundle(BASE, x)) for x in ("fp32", "int8", "int4")}
-    contenders |= {f"mdha {x}, simulated": ours(bundle(BASE, x)) for x in ("fp16", "bf16", "fp8")}
+    contenders["mdha fp16, simulated"] = ours(bundle(BASE, "fp16"))
     contenders["torch.compile"] = decoding(peers.pytorch(model, compiled=True))
-    contenders["OpenVINO"] = decoding(peers.openvino(model))
-    return contenders | {f"llama.cpp {x}": decoding(peers.llama_cpp(model, x)) for x in ("F32", "Q8_0", "Q4_0")}
+    return contenders | {"OpenVINO": decoding(peers.openvino(model))}
 
 
 def on_gpu(model: Decoder) -> Contenders:
@@ -174,10 +170,6 @@ def main() -> None:
     if not options.quick:
         best = max((name for name in table if "mdha" not in name), key=lambda name: table[name]["prefill 1024"])
         goals += [
-            against("int8", "llama.cpp Q8_0", "decode 128", 1.5),
-            against("int8", "llama.cpp Q8_0", "decode 1024", 2.0),
-            against("int4", "llama.cpp Q4_0", "decode 128", 1.1),
-            against("int4", "llama.cpp Q4_0", "decode 1024", 1.6),
             against("int8", best, "prefill 1024", 1.3),
             ("% of an int8 step in our Python", 100 * python_share(), "<=", 5),
             ("% that the convolution adds, int8", 100 * convolution_cost(model), "<=", 3),
