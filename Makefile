@@ -20,7 +20,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p mdha
 
-test-slow: $(VENV)/.dev $(VENV)/.with-triton-server $(VENV)/.with-tensorrt-registry
+test-slow: $(VENV)/.dev $(VENV)/.lm-eval $(addprefix $(VENV)/.with-,triton-server tensorrt-registry tensorrt-10)
 	$(BIN)/pytest -q -m slow
 
 test-cuda: $(VENV)/.dev
@@ -53,4 +53,10 @@ $(VENV)/.dev: $(VENV)/.base
 $(VENV)/.with-%: $(VENV)/.base
 	rm -rf $(VENV)/$*
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $(VENV)/$* --group $*
+	touch $@
+
+# lm-evaluation-harness is a client, so it runs in an environment of its own, without torch.
+$(VENV)/.lm-eval: $(VENV)/.base
+	$(PYTHON) -m venv --clear --without-pip $(VENV)/lm-eval
+	$(BIN)/pip --python $(VENV)/lm-eval install --quiet --disable-pip-version-check -c constraints.txt --group lm-eval
 	touch $@

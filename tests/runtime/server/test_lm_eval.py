@@ -40,7 +40,7 @@ def test_a_log_likelihood_task_gets_transformers_numbers(tmp_path):
     sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 1, "eos_token_id": 0, "tie_word_embeddings": False}
     model, space = families.tiny("gpt2", **sizes), tokenizer.encode(" ")[0]
     with torch.no_grad():  # So that the empty choice, a lone space, is the greedy one.
-        model.lm_head.weight[space] = 40 * model.transformer.ln_f.bias
+        model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0], model.lm_head.weight[space, 0] = 0, 1, 15
     export(model, tmp_path / "model", tokenizer=tokenizer)
     tokenizer.save_pretrained(tmp_path / "tokenizer")
     (tmp_path / "questions.jsonl").write_text("".join(json.dumps(question) + "\n" for question in QUESTIONS))
