@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Collection, Sequence
 from copy import copy
-from functools import lru_cache
+from functools import lru_cache, partial
 from os.path import commonprefix
 from types import SimpleNamespace
 from typing import Any, Self
@@ -24,6 +24,12 @@ _IGNORES_CASE = re.compile(r"\(\?[a-zA-Z]*i")
 _LIMITS = LLParserLimits(verbose_errors=False)
 # With free whitespace a model can pad for ever.
 _JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_CONSTRAINT = re.compile(
+    r"type|enum|const|\$ref|(all|any|one)Of|not|if|required|format|pattern|multipleOf|contains|depend.*"
+    r"|.*([pP]roperties|[iI]tems|Length|[mM]inimum|[mM]aximum)"
+)
+_ANNOTATION = re.compile(r"\$.*|x-.*|title|description|default|examples")
+_EXACT = 2**53  # llguidance reads numbers as doubles.
 _TRIAL = f"""
 import os, sys, threading, time
 from llguidance import LLMatcher, LLTokenizer
@@ -88,7 +94,9 @@ class Grammars:
 
     def __init__(self, spelling: Spelling, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._size, self._eos_ids = vocab_size, eos_ids
-        texts = [spelling.of(i, False) if spelling.is_text(i) and i not in eos_ids else b"" for i in range(vocab_size)]
+        texts = [
+            spelling.spell(i, False) if spelling.is_text(i) and i not in eos_ids else b"" for i in range(vocab_size)
+        ]
         words = (i for i, text in enumerate(texts) if text[:1] == b" " and text[1:].isalnum())
         self._drops_space = any(spelling.of(i, True) != texts[i] for i in (next(words, None),) if i is not None)
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(texts)))
@@ -124,13 +132,34 @@ class _Tokens(SimpleNamespace):
 
 
 def _from_schema(schema: Any) -> str:
+    wanted = 'json_schema must be a JSON object, such as {"type": "object"}'
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
         if not isinstance(schema, dict):
             raise TypeError(f"it is a {type(schema).__name__}")
-        return "%json " + json.dumps(schema | {"x-guidance": _JSON}, allow_nan=False, separators=(",", ":"))
+        if not any(map(_CONSTRAINT.fullmatch, schema)) and not all(map(_ANNOTATION.fullmatch, schema)):
+            raise TypeError(f"its keys {list(schema)!r:.80} are no keywords of JSON Schema, so it would allow anything")
+        dump = partial(json.dumps, allow_nan=False, separators=(",", ":"))
+        if len(text := dump(schema)) <= MAX_CHARACTERS:
+            text = dump(_exact(schema) | {"x-guidance": _JSON})
+    except InputError:
+        raise
     except (TypeError, RecursionError, ValueError) as error:
-        raise InputError(f'json_schema must be a JSON object, such as {{"type": "object"}}: {brief(error)}') from None
+        raise InputError(f"{wanted}: {brief(error)}") from None
+    return f"%json {text}"
+
+
+def _exact(value: Any, key: str = "") -> Any:
+    """Without numbers that would be rounded. A far bound, such as int64's, is drawn in: that only allows less."""
+    if isinstance(value, dict):
+        return {name: _exact(item, key if key in ("const", "enum") else name) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_exact(item, key) for item in value]
+    if not isinstance(value, int | float) or abs(value) <= _EXACT or key in ("default", "example", "examples"):
+        return value
+    if key in (("maximum", "exclusiveMaximum") if value > 0 else ("minimum", "exclusiveMinimum")):
+        return _EXACT if value > 0 else -_EXACT
+    raise InputError(f"json_schema has {value!r:.40}, which is beyond 2**53 and would be rounded; use a string")
 
 
 def _from_regex(regex: str) -> str:

@@ -20,6 +20,7 @@ class Spelling:
         self.tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder() if tokenizer else {}
         self._special = {token for token, described in added.items() if described.special}
+        self._known: dict[tuple[int, bool], bytes] = {}
         # Decoders drop the space of a text's first token, so others are decoded behind some whole one.
         tokens = range(tokenizer.get_vocab_size() if tokenizer else 0)
         self._lead = next(([x] for x in tokens if self.is_text(x) and self._decode([x]).isalnum()), [])
@@ -32,6 +33,12 @@ class Spelling:
         return not any(map(self.is_text, context))
 
     def of(self, token: int, opens_text: bool) -> bytes:
+        if (key := (token, opens_text)) not in self._known:
+            self._known[key] = self.spell(token, opens_text)
+        return self._known[key]
+
+    def spell(self, token: int, opens_text: bool) -> bytes:
+        """As `of`, but it keeps nothing."""
         if self.tokenizer is None:
             return b"%d" % token
         lead = [] if opens_text else self._lead

@@ -108,6 +108,9 @@ def chained(length):
         ({"json_schema": {"type": "integer", "multipleOf": 999983, "minimum": 5}}, "too costly"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
+        ({"json_schema": {"name": "a", "schema": {"type": "null"}}}, "would allow anything"),
+        ({"json_schema": {"items": {"enum": [1, 2**53 + 1]}}}, "would be rounded"),
+        ({"json_schema": {"type": "integer", "minimum": 1e19}}, "would be rounded"),
         ({"json_schema": "{"}, "JSON object"),
         ({"json_schema": {"const": {1}}}, "JSON object"),
         ({"regex": "("}, "unclosed group"),
@@ -118,6 +121,12 @@ def test_a_bad_or_costly_grammar_is_refused_before_any_step(model, options, mess
     with pytest.raises(InputError, match=message) as caught:
         model.stream("x", 4, **options)
     assert "\n" not in str(caught.value)
+
+
+def test_the_bounds_of_int64_and_a_schema_of_annotations_are_taken(model):
+    bounded = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    jsonschema.validate(json.loads(model.generate("x = ", 30, json_schema=bounded).text), bounded)
+    assert model.generate("x = ", 2, json_schema={"description": "any value"}).text
 
 
 def test_a_large_schema_that_is_cheap_is_taken(model):
