@@ -13,7 +13,8 @@ def penalised(
     """A copy. The repetition penalty counts the prompt too; OpenAI's two count only what was generated."""
     logits = logits.astype(np.float32)
     if settings.logit_bias:
-        logits[list(settings.logit_bias)] += np.fromiter(settings.logit_bias.values(), np.float32)
+        ids, biases = settings.biases
+        logits[ids] += biases
     if (penalty := np.float32(settings.repetition_penalty)) != 1:
         ids = np.array([*prompt, *generated])
         seen = logits[ids]

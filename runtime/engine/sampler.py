@@ -91,6 +91,12 @@ class SamplingParams:
         return bool(penalises or self.logit_bias or self.constrained)
 
     @cached_property
+    def biases(self) -> tuple[np.ndarray, np.ndarray]:
+        """The ids in `logit_bias`, and their values."""
+        given = self.logit_bias or {}
+        return np.fromiter(given, np.int64), np.fromiter(given.values(), np.float32)
+
+    @cached_property
     def top(self) -> int | None:
         """How many of the likeliest ids decide a choice and its report. None if any id may."""
         count = self.top_k if self.temperature else 1

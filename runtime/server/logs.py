@@ -13,6 +13,11 @@ def log(event: str, **fields: Any) -> None:
     _log.info(event, extra={"fields": fields})
 
 
+def log_error(event: str, **fields: Any) -> None:
+    """For what an operator must act on."""
+    _log.error(event, extra={"fields": fields})
+
+
 def log_as_json(logger: logging.Logger) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())

@@ -29,7 +29,7 @@ from .settings import ApiError
 from .workers import Arrays, BatchWorker, DecodeWorker
 
 _MOST_INPUTS, _MOST_TOKENS = 2048, 300_000  # OpenAI's limits for embeddings
-_MOST_CHARACTERS = 2_000_000
+_MOST_CHARACTERS, _MOST_LOGPROBS = 2_000_000, 600_000
 _COMPLETION_TOKENS = 16  # OpenAI's default
 Prepared = tuple[Generation, DecodeWorker, list[Choice]]
 
@@ -64,6 +64,9 @@ def openai_routes(registry: Registry) -> APIRouter:
         settings = body.sampling(most, body.logprobs, body.echo)
         prompts = _prompts(body.prompt, min(worker.capacity, _MOST_INPUTS), settings.n)
         ids = _within_limit(map(worker.engine.prompt_ids, prompts), settings.n if body.echo else 1)
+        echoed = sum(map(len, ids)) * settings.n * body.echo
+        if len(ids) * settings.n > 1 and echoed * (1 + (body.logprobs or 0)) > _MOST_LOGPROBS:
+            raise _too_much(_MOST_LOGPROBS, "echoed log-probabilities, alternatives included")
         requests = enumerate(worker.engine.requests(ids, settings))
         return body, worker, [Choice(i, x, worker.engine.spelling, False, prompts[i // body.n]) for i, x in requests]
 

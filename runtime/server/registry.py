@@ -17,7 +17,7 @@ from ..engine.engine import Engine
 from ..parity.cases import load_cases
 from ..parity.check import check, new_report
 from .leases import Leases
-from .logs import log, where
+from .logs import log, log_error, where
 from .metrics import Metrics
 from .settings import ApiError, Settings
 from .workers import BatchWorker, DecodeWorker, Worker
@@ -57,7 +57,7 @@ class Registry:
             except BaseException as error:  # A Rust library's panic is no Exception.
                 cause = str(error) if isinstance(error, MdhaError | OSError) else where(error)
                 self.metrics.reloads.labels(name, "failed").inc()
-                log("reload failed", **self.workers[name].facts, cause=cause)
+                log_error("reload failed", **self.workers[name].facts, cause=cause)
             else:
                 self.metrics.reloads.labels(name, "done").inc()
                 log("reloaded", **self.workers[name].facts)

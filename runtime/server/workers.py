@@ -17,7 +17,7 @@ import numpy as np
 from ..engine.engine import Engine
 from ..engine.request import Request, Update
 from ..engine.sampler import NonFiniteError
-from .logs import log, where
+from .logs import log_error, where
 from .metrics import Metrics
 from .settings import ApiError, Settings
 
@@ -73,7 +73,7 @@ class Worker(ABC):
             self.engine.probe()
         except Exception as error:
             if not self._failing:
-                log("back end failed", model=self.name, where=where(error))
+                log_error("back end failed", model=self.name, where=where(error))
             self._failing = True
         else:
             self._failing = False

@@ -1,5 +1,6 @@
 """Scoring with `echo`, the generation options and text inputs, through real clients."""
 
+import asyncio
 import json
 from typing import Literal
 
@@ -47,6 +48,12 @@ def test_echo_scores_the_prompts_and_shares_their_prefixes(server, tiny, monkeyp
             assert set(map(int, top)) == {*np.argsort(row)[-2:].tolist(), token}
     assert answer.usage.prompt_tokens == sum(map(len, prompts)) == metric(server, "prompt_tokens_total") - before
     assert sum(steps) < 0.7 * answer.usage.total_tokens
+
+
+def test_an_echo_that_would_fill_the_memory_is_refused(server):
+    body = {"model": "chat", "prompt": "a" * 500, "n": 100, "echo": True, "logprobs": 20, "max_tokens": 0}
+    response = server.http.post("/v1/completions", json=body)
+    assert response.status_code == 400 and "log-probabilities" in response.text
 
 
 def test_an_echoed_text_is_the_same_streamed_and_its_offsets_point_into_it(server, local):
@@ -105,6 +112,19 @@ def test_an_encoder_takes_text_as_bytes(server, reader, binary, shape):
         given = triton.InferInput("text", shape, "BYTES")
         given.set_data_from_numpy(np.array(texts, object).reshape(shape), binary)
         close(client.infer("reader", [given]).as_numpy("scores"), classified(reader.model, texts))
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_kserves_client_sends_text(server, reader, binary):
+    import kserve
+
+    async def scores(texts):
+        given = kserve.InferInput("text", [len(texts)], "BYTES")
+        given.set_data_from_numpy(np.array(texts, object), binary)
+        async with kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v2")) as client:
+            return (await client.infer(server.url, kserve.InferRequest("reader", [given]), "reader")).outputs[0]
+
+    close(asyncio.run(scores(["é a", "[1]"])).as_numpy(), classified(reader.model, ["é a", "[1]"]))
 
 
 @pytest.mark.parametrize(
