@@ -22,7 +22,7 @@ from .options import (
     Threads,
     app,
 )
-from .terminal import print_table, say_backend
+from .terminal import print_table, printable, say, say_backend
 
 if TYPE_CHECKING:
     from mdha.runtime import Model
@@ -63,13 +63,14 @@ def run(
     with load(bundle, backend, threads=threads, device=device) as model:
         manifest = model.engine.manifest
         if output is not None:
-            names = {f"{spec.name}.npy" for spec in manifest.graphs["model"].outputs}
-            check_overwritable(output, lambda old: _members(old) == names, "a result")
+            members = {f"{spec.name}.npy" for spec in manifest.graphs["model"].outputs}
+            check_overwritable(output, lambda old: _members(old) == members, "a result")
+        names = list[str]()
         if text is not None:
-            results = _run_texts(model, (Record(number, None, x) for number, x in enumerate(text, 1)), "--text")
+            results, names = _run_texts(model, (Record(number, None, x) for number, x in enumerate(text, 1)), "--text")
         elif file and manifest.kind == "encoder" and file.suffix.lower() != ".npz" and not zipfile.is_zipfile(file):
             with file.open("rb") as opened:
-                results = _run_texts(model, read_records(opened, file.name, format, column), str(file))
+                results, names = _run_texts(model, read_records(opened, file.name, format, column), str(file))
         elif file:
             results = model.run(**read_inputs(file, manifest))
         say_backend(model, backend)
@@ -82,6 +83,8 @@ def run(
         for index, scores in enumerate(results["scores"]):
             chances = np.exp(scores - log_sum_exp(scores))
             print(end="\n" * bool(index))
+            if file and len(names) > 1:
+                print(printable(names[index]))
             print_table((f"{chances[i]:.4f}", manifest.head.labels[i]) for i in likeliest(scores, 5))
     else:
         for name, array in results.items():
@@ -90,19 +93,21 @@ def run(
                 print(np.array2string(array, precision=4, threshold=200))
 
 
-def _run_texts(model: "Model", records: Iterable["Record"], origin: str) -> dict[str, Any]:
-    """A batch at a time. Hidden states are padded with zeros to the longest text."""
+def _run_texts(model: "Model", records: Iterable["Record"], origin: str) -> tuple[dict[str, Any], list[str]]:
+    """The outputs, and where each of their rows came from. Hidden states are padded with zeros to the longest text."""
     import numpy as np
 
-    from mdha.runtime.inputs.texts import padded
+    from mdha.runtime.inputs.texts import RecordReader, padded
 
-    engine, rows, where = model.engine, [], ""
+    engine, rows, names, where = model.engine, [], [], ""
+    reader = RecordReader(engine.vocabulary, lambda message: say(f"warning: {origin}: {message}"))
     if engine.manifest.kind != "encoder":
         raise InputError(f"only an encoder takes text here, and this bundle's kind is {engine.manifest.kind}")
     try:
         for record in records:
             where = f"{record}: "
-            rows.append(engine.vocabulary.ids(engine.vocabulary.typed(record.value)))
+            rows.append(engine.vocabulary.ids(reader.read(record)[0]))
+            names.append(str(record))
             where = ""
     except InputError as error:
         raise InputError(f"{origin}: {where}{error}") from None
@@ -116,7 +121,7 @@ def _run_texts(model: "Model", records: Iterable["Record"], origin: str) -> dict
             part[inputs["padding_mask"]] = 0
             part = np.pad(part, [(0, 0), (0, longest - part.shape[1]), (0, 0)])
         parts.append(part)
-    return {name: np.concatenate(parts)}
+    return {name: np.concatenate(parts)}, names
 
 
 def _members(archive: Path) -> set[str] | None:

@@ -13,7 +13,7 @@ from mdha._progress import silent
 from mdha.errors import InputError, MdhaError
 
 from .options import Backend, BundlePath, Column, Device, Format, KVType, Threads, app
-from .terminal import progress_bar, say_backend
+from .terminal import progress_bar, say, say_backend
 
 
 @app.command()
@@ -35,18 +35,21 @@ def score(
 
     from mdha.runtime import load
     from mdha.runtime.inputs.records import Record, read_records
+    from mdha.runtime.inputs.texts import RecordReader
 
     with ExitStack() as stack:
         opened: Any = sys.stdin.buffer if str(file) == "-" else stack.enter_context(file.open("rb"))
         records, size = read_records(opened, file.name, format, column), file.stat().st_size if file.is_file() else 0
         model = stack.enter_context(load(bundle, backend, threads=threads, device=device, kv_dtype=kv_dtype))
-        pending: deque[tuple[Record, int]] = deque()  # With how much of the file had been read, in hundredths
+        reader = RecordReader(model.engine.vocabulary, lambda message: say(f"warning: {file}: {message}"))
+        pending, unknown = deque[tuple[Record, int]](), deque[int]()  # With the hundredths of the file that were read
 
         def sequences() -> Iterator[Any]:
             for record in records:
                 pending.append((record, min(100, 100 * opened.tell() // size) if size else 0))
-                value = model.engine.vocabulary.typed(record.value)
-                yield value[::-1] if reverse and isinstance(value, str | list) else value
+                value, lacking = reader.read(record)
+                unknown.append(lacking)
+                yield value[::-1] if reverse else value
 
         results = model.engine.score(sequences(), None if source is None else model.engine.vocabulary.typed(source))
         out, shown, count = sys.stdout, 0, 0  # The bar takes sys.stdout over.
@@ -63,6 +66,7 @@ def score(
                     "logprob": total,
                     "mean": total / len(scores) if len(scores) else None,
                 }
+                result |= {"unknown": lacking} if (lacking := unknown.popleft()) else {}
                 result |= {"logprobs": scores.tolist()} if per_token else {}
                 print(to_json(result, inf_nan_mode="null", ensure_ascii=True).decode(), file=out, flush=True)
                 for done in range(shown + (count > 1), read + 1):

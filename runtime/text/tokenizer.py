@@ -1,5 +1,6 @@
 """Text to checked token ids."""
 
+import json
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -54,6 +55,23 @@ class Vocabulary:
     def typed(self, given: Any) -> Any:
         """What someone typed. For a model without a tokenizer, text spells ids."""
         return parse_ids(given) if self.tokenizer is None and isinstance(given, str) else given
+
+    def unknown(self, text: str) -> str:
+        """The characters that the tokenizer gives its unknown token for, or drops for want of one."""
+        assert self.tokenizer is not None
+        (encoding,) = self.tokenizer.encode_batch([text], add_special_tokens=False)
+        spans = [span for token, span in zip(encoding.ids, encoding.offsets, strict=True) if token == self._unknown_id]
+        found = "".join(text[start:end] for start, end in spans)
+        if self._unknown_id is None and self.tokenizer.normalizer is None:  # One may drop characters on purpose.
+            dropped = {x for x in set(text) if not self.tokenizer.encode(x, add_special_tokens=False).ids}
+            found = "".join(filter(dropped.__contains__, text))
+        return "".join(found.split())
+
+    @cached_property
+    def _unknown_id(self) -> int | None:
+        assert self.tokenizer is not None
+        model = json.loads(self.tokenizer.to_str())["model"]
+        return self.tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self.tokenizer is None:

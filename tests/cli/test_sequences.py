@@ -2,17 +2,23 @@
 
 # ruff: noqa: F401, F811  (a fixture is imported)
 
+import gzip
 import json
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
 
+from mdha import InputError
+from mdha.export import export
 from mdha.runtime import load
+from mdha.runtime.inputs.texts import record_ids
+from mdha.runtime.text.tokenizer import Vocabulary
 from tests.cli.test_commands import cli
 from tests.runtime.engine.test_scoring import expected
-from tests.support.models import close, full_pass
+from tests.support.models import close, decoder, full_pass
 from tests.support.reader import classified, classifier
 
 TEXTS = ["MKTAYIAK", "MKTAYLAK", "Mé"]
@@ -53,6 +59,46 @@ def test_each_format_gives_the_models_scores_in_order(cli, demo, model, name, en
         close([found["tokens"], found["logprob"], found["mean"]], [len(scores), scores.sum(), scores.mean()])
 
 
+def amino_acids(unknown="?"):
+    tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate("?AKMT")}, [], unk_token=unknown))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return tokenizer
+
+
+def test_fasta_is_read_as_it_is_saved_and_unknown_residues_are_counted(cli):
+    made = decoder()
+    Path("a.fasta.gz").write_bytes(gzip.compress(">a\nmkta*\n\ufeff>b\nMXXA\n>c\nM-A\n".encode()))
+    export(made, "proteins", tokenizer=amino_acids(), max_length=8, max_batch=2)
+    printed = cli("score", "proteins", "a.fasta.gz")
+    for found, tokens in zip(results(printed), [[3, 2, 4, 1], [3, 0, 0, 1], [3, 0, 1]], strict=True):
+        close(found["logprob"], expected(full_pass(made, tokens), tokens).sum())
+        assert found.get("unknown", 0) == tokens.count(0)
+    assert printed.err.count("warning") == 1 and "line 3 ('b') has characters that the tokenizer lacks" in printed.err
+
+
+def test_characters_that_a_tokenizer_drops_are_unknown_too():
+    assert Vocabulary(5, 9, amino_acids(None)).unknown("xM y") == "xy"
+    assert Vocabulary(5, 9, amino_acids(None)).unknown("MK TA") == ""
+
+
+def test_white_space_around_a_record_is_scored_and_pointed_out(cli, demo):
+    Path("a.txt").write_text("ab\nab \n")
+    printed = cli("score", demo, "a.txt")
+    assert [x["tokens"] for x in results(printed)] == [1, 2] and "line 2 begins or ends with white" in printed.err
+
+
+def test_sample_inputs_are_the_records_of_a_file_that_has_them(tmp_path):
+    def rows(name, text, most=99):
+        (tmp_path / name).write_text(text)
+        return record_ids(tmp_path / name, Vocabulary(5, 2, amino_acids()), most)
+
+    assert rows("a.fa", ">a\nMKT\n>b\nA") == rows("a.csv", "id,sequence\n1,MKT\n2,A") == [[3, 2, 4], [1]]
+    assert rows("a.fa", ">a\nMKT\n>b\nA", 3) == [[3, 2, 4]]
+    assert rows("a.txt", "MKT") == rows("a.csv", "1,2,3") == []
+    with pytest.raises(InputError, match="line 2 is not JSON"):
+        rows("a.jsonl", '"MK"\n{')
+
+
 def test_ids_are_scored_from_their_end(cli, tiny):
     Path("ids.csv").write_text("mine\n1 2 3\n4\n")
     three, one = results(cli("score", tiny.path, "ids.csv", "--column", "mine", "--reverse"))
@@ -66,6 +112,9 @@ def test_ids_are_scored_from_their_end(cli, tiny):
         ("a.txt", b"ab\ncd\n" + b"a" * 600 + b"\nef", 2, "line 3: the prompt has 600 tokens"),
         ("a.txt", b"ab\nc\xe9\n", 1, "line 2 is not Unicode"),
         ("a.txt", b">a\nMK\n", 0, "--format"),
+        ("a.txt", b"id\tSequence\n1\tMK\n", 0, "--format csv"),
+        ("a.json", b'[{"text": "a"}]', 0, "list of records"),
+        ("a.txt.gz", gzip.compress(b"ab\ncd\n")[:-6], 2, "cannot be unpacked"),
         ("a.txt", b"\n", 0, "no sequence"),
         ("a.jsonl", b'"ab"\n[1, 256]', 1, "line 2: token id 256"),
         ("a.jsonl", b'"ab"\n{"text": "a', 1, "line 2 is not JSON"),
@@ -108,4 +157,5 @@ def test_an_encoder_takes_text(cli, reader, demo):
         classified(reader.model, texts),
     )
     assert cli("run", reader.path, "--text", "a").out.split()[1] == "xyz"[classified(reader.model, ["a"]).argmax()]
+    assert "\n\nline 5\n" in cli("run", reader.path, "texts.txt").out
     assert "only an encoder" in cli("run", demo, "--text", "a", code=2).err
