@@ -129,7 +129,8 @@ class Mixer:
 
     def attend(self, layer: str, qkv: Tensor, config: AttentionConfig, causal: bool, dropout: float) -> Tensor:
         heads = [config.heads, config._kv_heads, config._kv_heads]
-        q, k, v = split_heads(qkv, config._head_size).split(heads, 1)
+        # A convolution leaves time as the innermost axis, for which torch's attention would hold every score.
+        q, k, v = split_heads(qkv.contiguous(), config._head_size).split(heads, 1)
         if self.rotary is not None:
             cos, sin = (table[self.positions][:, None] for table in self.rotary)
             q, k = rotate(q, cos, sin), rotate(k, cos, sin)

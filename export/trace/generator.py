@@ -22,6 +22,7 @@ from .generator_cases import GeneratorCases
 from .hidden_state import refuse_hidden_state
 from .preparing import fresh_copy
 from .streaming.limits import derive_for_all_lengths, source_vocabulary
+from .streaming.pairs import in_pieces
 from .streaming.plan import Plan
 from .streaming.reference import is_padding, logits_at, probed
 from .streaming.signature import Signature
@@ -124,6 +125,9 @@ class GeneratorAdapter(Adapter):
 
     @torch.no_grad()
     def run(self, case: Case) -> Results:
+        return in_pieces(partial(self._run, case), max(len(row.tokens) for row in case.rows) - 1)
+
+    def _run(self, case: Case) -> Results:
         recorder, state = Recorder(case), {spec.name: spec for spec in self._plan.state}
         for index, row in enumerate(case.rows):
             recorder.logits_at(index, row.scored, self._logits(row).numpy())

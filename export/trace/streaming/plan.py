@@ -264,7 +264,7 @@ class Plan:
         wanted, start = term.base + local, self._places.get(term.node, 0)
         for node, flow in self._flows[start:] + self._flows[:start]:
             whole = len(flow.axes) == 1 and flow.rows == "all" and min(flow.lead, flow.tail) >= 0
-            if whole and not flow.cells.is_complex() and bool(torch.isin(wanted, flow.cells).all()):
+            if whole and not flow.cells.is_complex() and bool(torch.isin(wanted, flow.cells.contiguous()).all()):
                 ordered, places = flow.cells.flatten().sort()
                 return Witness(node, flow, places[torch.searchsorted(ordered, wanted)].tolist(), at)
         if term.kind not in ("cast", "logical_not") or term.compute is None:
