@@ -42,10 +42,13 @@ class Server:
 def served(path: Path, *others: Path, threads: int = THREADS) -> Iterator[Server]:
     command = [sys.executable, "-m", "mdha.cli", "serve", path, *others, "--port", "0", "--backend", "cpu"]
     with subprocess.Popen([*command, "--threads", str(threads)], stderr=subprocess.PIPE, text=True) as process:
+        reader = threading.Thread(target=deque, args=[process.stderr, 0], daemon=True)
         try:
             port = int(json.loads(process.stderr.readline())["url"].rpartition(":")[2])
             next(line for line in process.stderr if '"ready"' in line)
-            threading.Thread(target=deque, args=[process.stderr, 0], daemon=True).start()
+            reader.start()
             yield Server(port, path.name, process.pid)
         finally:
             process.terminate()
+            if reader.is_alive():
+                reader.join()
