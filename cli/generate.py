@@ -12,7 +12,7 @@ from mdha._files import read_json
 from mdha.errors import InputError
 
 from .options import Backend, BundlePath, Device, KVType, Speculate, Threads, app
-from .terminal import say_backend
+from .terminal import say, say_backend
 
 
 @app.command()
@@ -43,7 +43,7 @@ def generate(
 ) -> None:
     """Continue a prompt, printing the new text as it is decoded."""
     from mdha.runtime import load
-    from mdha.runtime.engine.sampler import Options
+    from mdha.runtime.engine.sampler import Options, SamplingParams
 
     is_file = json_schema is not None and not json_schema.lstrip().startswith("{")
     options = Options(
@@ -71,12 +71,17 @@ def generate(
             say_backend(model, backend)
             print(*(json.dumps(asdict(result)) for result in results), sep="\n")
             return
-        pieces = model.stream(given, max_tokens, **options)
+        request = model.engine.request(given, SamplingParams.of(max_tokens, options))
         say_backend(model, backend)
-        for index, piece in enumerate(pieces):
-            sys.stdout.write(piece if model.engine.tokenizer else " " * bool(index) + str(piece))
+        for index, (_, update) in enumerate(model.engine.follow([request])):
+            if model.engine.tokenizer:
+                sys.stdout.write(update.text)
+            elif update.token is not None:
+                sys.stdout.write(" " * bool(index) + str(update.token))
             sys.stdout.flush()
     print()
+    if request.settings.constrained and request.updates[-1].finish_reason == "length":
+        say(f"warning: the output was cut at {len(request.generated)} tokens, so it may not match; raise --max-tokens")
 
 
 def _biases(given: list[str]) -> dict[int, float]:

@@ -1,5 +1,6 @@
 """`mdha score`: the log-probability of each sequence in a file."""
 
+import json
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -31,8 +32,6 @@ def score(
     device: Device = 0,
 ) -> None:
     """Print each sequence's log-probability, in order, as JSON Lines."""
-    from pydantic_core import to_json
-
     from mdha.runtime import load
     from mdha.runtime.inputs.records import Record, read_records
     from mdha.runtime.inputs.texts import RecordReader
@@ -68,7 +67,7 @@ def score(
                 }
                 result |= {"unknown": lacking} if (lacking := unknown.popleft()) else {}
                 result |= {"logprobs": scores.tolist()} if per_token else {}
-                print(to_json(result, inf_nan_mode="null", ensure_ascii=True).decode(), file=out, flush=True)
+                print(_as_json(result), file=out, flush=True)
                 for done in range(shown + (count > 1), read + 1):
                     progress("Scoring", done, 100 if size else 0)
                 shown = read
@@ -77,3 +76,8 @@ def score(
             raise
         if not count:
             raise InputError(f"{file} holds no sequence")
+
+
+def _as_json(result: dict[str, Any]) -> str:
+    """With null for minus infinity, which JSON lacks."""
+    return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), separators=(",", ":"))

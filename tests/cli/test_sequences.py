@@ -87,6 +87,11 @@ def test_white_space_around_a_record_is_scored_and_pointed_out(cli, demo):
     assert [x["tokens"] for x in results(printed)] == [1, 2] and "line 2 begins or ends with white" in printed.err
 
 
+def test_any_id_comes_back_as_valid_json(cli, demo):
+    Path("a.jsonl").write_text('{"id": NaN, "text": "ab"}\n{"id": "\\ud83d", "text": "ab"}')
+    assert [x["id"] for x in results(cli("score", demo, "a.jsonl"))] == [None, "\ud83d"]
+
+
 def test_sample_inputs_are_the_records_of_a_file_that_has_them(tmp_path):
     def rows(name, text, most=99):
         (tmp_path / name).write_text(text)
@@ -143,6 +148,7 @@ def test_generate_takes_pythons_options(cli, demo, model):
         == cli(*start, "--json-schema", '{"const": "yes"}').out
         == '"yes"\n'
     )
+    assert "was cut at 12 tokens" in cli(*start, "--regex", "a{13}").err
     assert "ID=BIAS" in cli(*start, "--logit-bias", "13", code=2).err
 
 
