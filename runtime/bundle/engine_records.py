@@ -183,7 +183,8 @@ def profiles(manifest: Manifest, graph: str) -> list[Shapes]:
     if base.get("batch") == (1, 1, 1):  # TensorRT-RTX 1.7 fails on some integer graphs with a fixed batch.
         tables = [base | {"batch": (1, 1, 2)}]
     if manifest.generates and graph == "model":
-        shapes |= {state.name: ["batch", *state.shape] for state in manifest.state} | {"targets": shapes["select"]}
+        shapes |= {state.name: ["batch", *state.shape] for state in manifest.state}
+        shapes["targets"] = shapes["select"]
         # With a length that is always 1, TensorRT-RTX 1.7 finds no fused attention kernel.
         tables = [base | {"batch": (1, 1, 1)}, base | {"length": (1, 1, 2), "selected": (1, 1, 1)}]
         if most := shared_call(manifest):
