@@ -14,7 +14,6 @@ from .calibration import Moments
 from .gptq import Format, round_matrix
 
 _STRENGTHS = (0.0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9)
-_HEADROOM = {"int8": 1.0, "fp8": 2.0}  # Room for larger inputs costs a float no precision.
 _TRIED_OUTPUTS = 128
 
 
@@ -33,11 +32,13 @@ class InputRounding:
         return op("DequantizeLinear", op("QuantizeLinear", x, *grid), *grid)
 
 
-def input_scale(peaks: Tensor, format: Format) -> Tensor:
-    return format.scales(_HEADROOM[format.kind] * peaks, 0)[0]
+def input_scale(peaks: Tensor, format: Format, normed: bool) -> Tensor:
+    """Room for larger inputs costs a float no precision. A norm's output needs little, and a squared ReLU's much."""
+    room = 2.0 if format.kind == "fp8" else 1.0 if normed else 1.5
+    return format.scales(room * peaks, 0)[0]
 
 
-def searched_smoothing(weight: Tensor, moments: Moments, format: Format) -> Tensor:
+def searched_smoothing(weight: Tensor, moments: Moments, format: Format, normed: bool) -> Tensor:
     """SmoothQuant's divisors (Xiao et al. 2023), at the strength that gives this product the least error."""
     x, peaks, columns = moments.sample, moments.peaks, weight.abs().amax(0)
     # A channel that calibration hardly woke must not be made to fill the range.
@@ -48,7 +49,7 @@ def searched_smoothing(weight: Tensor, moments: Moments, format: Format) -> Tens
     sizes = sizes.clamp(min=float(sizes.median()) + 1e-30)  # Or a few huge rows would decide.
 
     def error(divisors: Tensor) -> float:
-        scale = input_scale(peaks / divisors, format)
+        scale = input_scale(peaks / divisors, format, normed)
         product = format.codes(x / divisors, scale) * scale @ round_matrix(weight * divisors, format).restored().T
         return float(((product - exact).square().sum(1) / sizes).mean())
 

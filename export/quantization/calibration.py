@@ -1,8 +1,10 @@
 """Running the fp32 graph on calibration data: activation statistics, and the cost of changed weights."""
 
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +16,7 @@ from mdha.runtime.backends.base import Arrays, Bindings
 from mdha.runtime.backends.onnx import CanonicalBackend
 from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.parity.cases import Case
+from mdha.runtime.parity.compare import tensor_error
 from mdha.runtime.state.pool import Pool
 
 _BROKEN = 1e9  # The loss of a result that is not finite: past any budget, yet still a number to rank by.
@@ -25,6 +28,7 @@ Edit = Callable[[str, ir.Model], None]
 _COVARIANCE_CHANNELS = 4096  # Above this the matrix costs too much memory, and only its diagonal is kept.
 _SAMPLE_ROWS = 256
 _BRIEF_TOKENS = 96
+_WORST_SHARE = 0.01
 
 
 class Moments:
@@ -112,19 +116,18 @@ class _Watched(CanonicalBackend):
         self.watch(graph, outputs)
         return outputs
 
-    def outputs(self, case: Case) -> list[np.ndarray]:
+    def outputs(self, case: Case) -> Iterator[np.ndarray]:
         if not case.rows:
             results = self.run("model", case.inputs)
-            return [results[spec.name] for spec in self.manifest.graphs["model"].outputs]
-        logits = []
-        with closing(Pool(self)) as pool:
+            yield from (results[spec.name] for spec in self.manifest.graphs["model"].outputs)
+            return
+        with closing(Pool(self, slots=1)) as pool:
             for row in case.rows:
                 slot, tokens = pool.acquire(row.source), row.tokens[:-1]
                 for start in range(0, len(tokens), pool.max_chunk):
                     chunk = tokens[start : start + pool.max_chunk]
-                    logits.append(pool.step([slot], [chunk], [len(chunk)])[0]["logits"])
+                    yield pool.step([slot], [chunk], [len(chunk)])[0]["logits"]
                 pool.release(slot)
-        return logits
 
 
 def activation_statistics(
@@ -168,7 +171,15 @@ def _watch(
         backend.watch = watch
         for case in data:
             watch("model", case.inputs)
-            backend.outputs(case)
+            for _ in backend.outputs(case):
+                pass
+
+
+class Loss(NamedTuple):
+    mean: float
+    """KL from fp32. For outputs that are no distribution, their relative squared error."""
+    worst: float
+    """The mean square of the error, as the gate scales it, at the worst positions. The very worst alone is noise."""
 
 
 class Trial:
@@ -178,35 +189,55 @@ class Trial:
         self, bundle: Bundle, data: list[Case], weights: dict[Key, np.ndarray], edit: Edit | None = None
     ) -> None:
         self._weights, self._backend = weights, _Watched(bundle, (), weights, edit)
-        self._distributions = bundle.manifest.generates or bundle.manifest.classifies
+        self._generates = bundle.manifest.generates
+        self._distributions = self._generates or bundle.manifest.classifies
         self._full, self._brief = (
-            [(case, self._outputs(case)) for case in cases] for cases in (data, [_shortened(data[0])])
+            [(case, list(self._outputs(case))) for case in cases] for cases in (data, [_shortened(data[0])])
         )
 
-    def _outputs(self, case: Case) -> list[Tensor]:
-        outputs = [torch.from_numpy(x) for x in self._backend.outputs(case) if x.dtype.kind == "f"]
-        return [x.log_softmax(-1) for x in outputs] if self._distributions else outputs
+    def _outputs(self, case: Case) -> Iterator[Tensor]:
+        return (torch.from_numpy(x) for x in self._backend.outputs(case) if x.dtype.kind == "f")
 
-    def loss(self, replaced: dict[Key, np.ndarray], brief: bool = False) -> float:
-        """Mean KL from fp32. For outputs that are no distribution, their relative squared error.
-
-        `brief` uses only the start of the data, which is enough to rank by.
-        """
+    def loss(self, replaced: dict[Key, np.ndarray], brief: bool = False) -> Loss:
+        """`brief` is for ranking. It takes only the start of the data, and all of that as `worst`, which adds up."""
         self._backend.weights = self._weights | replaced
-        losses = []
+        means, errors = [], []
         for case, expected in self._brief if brief else self._full:
             for theirs, ours in zip(expected, self._outputs(case), strict=True):
-                if self._distributions:
-                    terms = theirs.exp() * (theirs - ours)
-                    losses.append(terms.where(theirs.isfinite(), 0).sum(-1).flatten())
-                else:
-                    finite = theirs.isfinite()
-                    error, size = (x[finite].double().square().sum() for x in (theirs.double() - ours.double(), theirs))
-                    losses.append((error / size.clamp(min=1e-30))[None])
-        return float(torch.cat(losses).nan_to_num(_BROKEN, _BROKEN, _BROKEN).mean()) if losses else 0.0
+                means.append(_divergence(theirs, ours) if self._distributions else _squared_error(theirs, ours))
+                errors.append(_row_errors(theirs, ours) if self._generates else _tensor_error(theirs, ours))
+        if not means:
+            return Loss(0.0, 0.0)
+        mean, squares = (x.nan_to_num(_BROKEN, _BROKEN, _BROKEN) for x in (torch.cat(means), torch.cat(errors) ** 2))
+        worst = squares if brief else squares.topk(math.ceil(_WORST_SHARE * len(squares))).values
+        return Loss(float(mean.mean()), float(worst.mean()))
 
     def close(self) -> None:
         self._backend.close()
+
+
+def _divergence(theirs: Tensor, ours: Tensor) -> Tensor:
+    theirs, ours = theirs.log_softmax(-1), ours.log_softmax(-1)
+    return (theirs.exp() * (theirs - ours)).where(theirs.isfinite(), 0).sum(-1).flatten()
+
+
+def _squared_error(theirs: Tensor, ours: Tensor) -> Tensor:
+    finite = theirs.isfinite()
+    error, size = (x[finite].double().square().sum() for x in (theirs.double() - ours.double(), theirs))
+    return (error / size.clamp(min=1e-30))[None]
+
+
+def _tensor_error(theirs: Tensor, ours: Tensor) -> Tensor:
+    return torch.tensor([tensor_error(theirs.numpy(), ours.numpy())])
+
+
+def _row_errors(theirs: Tensor, ours: Tensor) -> Tensor:
+    """The KL is blind to a shift that all logits share, and nearly so to the unlikely ones. The gate is not."""
+    change, mean = ours - theirs, theirs.mean(1)
+    shift = change.mean(1).abs() / ((theirs.amax(1) - theirs.amin(1)).clamp(min=1) + mean.abs())
+    sizes = (theirs - mean[:, None]).norm(dim=1)
+    distance = change.sub_(change.mean(1, keepdim=True)).norm(dim=1)
+    return shift.maximum(distance / sizes.maximum(sizes.median()).clamp(min=1e-12))
 
 
 def _shortened(case: Case) -> Case:

@@ -1,5 +1,6 @@
 """Turning the fp32 graphs of an unfinished bundle into another precision."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,16 +17,17 @@ from mdha.runtime.parity.cases import Case
 from mdha.runtime.parity.tolerances import tolerances_for
 
 from ..trace.canonical import write_graph
-from .calibration import activation_peaks, activation_statistics
+from .calibration import Loss, activation_peaks, activation_statistics
 from .formats import Scheme
 from .half_precision import HalfPrecision, floats_of
 from .matrices import find_matrices, split_gemms
 from .quantize import quantize
-from .sampling import sampled_cases
+from .sampling import longest_case, sampled_cases
 from .smoothing import condition_inputs
 
 # Of the KL tolerance. The rest is for unseen data, and for the back ends' own rounding, which is little beside int4's.
 _BUDGET_SHARES = {"int8": 0.4, "fp8": 0.4, "int4": 0.6}
+_WORST_SHARE = 0.6  # Of the tolerance for the error.
 
 
 def reduce_precision(bundle: Bundle, data: list[Case], progress: Progress, built_in: bool = True) -> None:
@@ -40,6 +42,8 @@ def reduce_precision(bundle: Bundle, data: list[Case], progress: Progress, built
     if built_in and scheme.compensates and manifest.kind == "decoder":
         sampled = sampled_cases(bundle, progress)
         held_out, seen = held_out + sampled[:1], seen[::-2] + sampled[1:]
+    if scheme.rounds_activations:
+        seen = seen + longest_case(seen, manifest.limits.max_length or 0)
     progress("Calibrating", 0, 0)
     with _editing(bundle) as models:
         for model in models.values():
@@ -49,7 +53,9 @@ def reduce_precision(bundle: Bundle, data: list[Case], progress: Progress, built
         moments = activation_statistics(bundle, seen, inputs, scheme.compensates)
         condition_inputs(matrices, moments, scheme, {stage.name for stage in manifest.stages})
     if scheme.rounds_weights:
-        budget = _BUDGET_SHARES[manifest.precision] * tolerances_for(manifest.precision, manifest.tolerances).kl
+        share, limits = _BUDGET_SHARES[manifest.precision], tolerances_for(manifest.precision, manifest.tolerances)
+        # One scale for all of a product's inputs hurts a few positions far more than the rest.
+        budget = Loss(share * limits.kl, (_WORST_SHARE * limits.error) ** 2 if scheme.rounds_activations else math.inf)
         with _editing(bundle) as models:
             manifest.notes += quantize(bundle, find_matrices(models), moments, held_out, budget, progress)
     del moments

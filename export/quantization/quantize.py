@@ -1,6 +1,7 @@
 """Q/DQ: choosing each matrix's format by measurement, and writing it into the graph."""
 
 import copy
+import math
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
@@ -16,10 +17,13 @@ from mdha.runtime.graph.editing import Builder, add_weight, array_of, inputs_of,
 from mdha.runtime.parity.cases import Case
 
 from .activations import InputRounding, input_scale, searched_smoothing
-from .calibration import Key, Moments, Trial
+from .calibration import Key, Loss, Moments, Trial
 from .formats import Scheme
 from .gptq import Format, Rounded, round_matrix
 from .matrices import Matrix
+
+_LEAST = 1e-12
+_LONGEST_STRIDE = Loss(math.inf, 1.3)  # A worst case does not shrink in proportion, so it is measured again often.
 
 
 @dataclass
@@ -32,9 +36,9 @@ class _Choice:
 def quantize(
     bundle: Bundle,
     matrices: list[Matrix],
-    moments: dict[Key, Moments],
+    moments: dict[Key, Loss, Moments],
     held_out: list[Case],
-    budget: float,
+    budget: Loss,
     progress: Progress,
 ) -> list[str]:
     """Widens the matrices that cost the most quality per byte until the loss is within `budget`."""
@@ -54,38 +58,55 @@ def quantize(
     for done, matrix in enumerate(matrices):
         progress("Rounding weights", done, len(matrices))
         choose(matrix, scheme.formats(matrix))
-    costs: dict[Matrix, float] = {}
+    costs: dict[Matrix, np.ndarray] = {}
     widened: list[Matrix] = []
     with closing(_trial(bundle, held_out, chosen)) as trial:
-        while (loss := trial.loss(_replaced(chosen))) > budget and chosen:
+        while True:
+            loss = trial.loss(_replaced(chosen))
+            used = np.divide(loss, np.maximum(budget, _LEAST))
+            if used.max() <= 1 or not chosen:
+                break
             unmeasured = [matrix for matrix in chosen if matrix not in costs]
             for done, matrix in enumerate(unmeasured):
                 progress("Measuring which weights are sensitive", done, len(unmeasured))
-                costs[matrix] = max(trial.loss(_replaced({matrix: chosen[matrix]}), brief=True), 1e-12)
-            left, allowed = sum(costs.values()), sum(costs.values()) * budget / loss
-            for matrix in sorted(costs, key=lambda m: -costs[m] / extra_bytes(m)):
-                if left <= allowed:
-                    break
-                left -= costs.pop(matrix)
+                costs[matrix] = np.maximum(trial.loss(_replaced({matrix: chosen[matrix]}), brief=True), _LEAST)
+            sizes = {matrix: extra_bytes(matrix) for matrix in costs}
+            for matrix in _costliest(costs, np.minimum(used, _LONGEST_STRIDE), sizes):
+                del costs[matrix]
                 choose(matrix, chosen[matrix].wider)
                 widened.append(matrix)
 
     notes = _notes(matrices, chosen, widened, scheme)
-    notes[0] += f"; loss on held-out calibration data {loss:.2g}, budget {budget:.2g}"
+    notes[0] += f"; loss on held-out calibration data {loss.mean:.2g}, budget {budget.mean:.2g}"
+    if math.isfinite(budget.worst):
+        notes[0] += f"; at its worst positions {loss.worst**0.5:.2g}, budget {budget.worst**0.5:.2g}"
     for matrix, choice in chosen.items():
         _write(matrix, choice)
     return notes
+
+
+def _costliest(costs: dict[Matrix, np.ndarray], used: np.ndarray, extra_bytes: dict[Matrix, float]) -> list[Matrix]:
+    """Those to widen so that each part of the loss fits, if it is the sum of their costs. `used` is of its budget."""
+    total = np.sum(list(costs.values()), 0)
+    shares, found = {matrix: cost * used / total for matrix, cost in costs.items()}, []
+    while used.max() > 1 and shares:
+        part = used.argmax()
+        per_byte = {matrix: share[part] / extra_bytes[matrix] for matrix, share in shares.items()}
+        found.append(max(per_byte, key=per_byte.__getitem__))
+        used = used - shares.pop(found[-1])
+    return found
 
 
 def _choice(matrix: Matrix, formats: list[Format], moments: Moments | None, scheme: Scheme) -> _Choice:
     format, weight, rounding = formats[0], matrix.weight(), None
     if scheme.rounds_activations:
         assert moments is not None
-        divisors = searched_smoothing(weight, moments, format) if moments.divisors is None else None
+        normed = moments.divisors is not None
+        divisors = None if normed else searched_smoothing(weight, moments, format, normed)
         if divisors is not None:
             moments, weight = copy.deepcopy(moments), weight * divisors
             moments.divide(divisors)
-        rounding = InputRounding(format, float(input_scale(moments.peaks, format)), divisors)
+        rounding = InputRounding(format, float(input_scale(moments.peaks, format, normed)), divisors)
     compensated = moments is not None and (format.kind == "int4" or scheme.rounds_activations)
     return _Choice(
         round_matrix(weight, format, moments.hessian if moments and compensated else None), rounding, formats[1:]

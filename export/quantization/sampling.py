@@ -1,4 +1,4 @@
-"""Calibration text that a decoder writes itself. It is as varied as what the model has learnt, in any language."""
+"""More calibration data: text that a decoder writes itself, and a row that reaches its late positions."""
 
 from contextlib import closing
 
@@ -12,10 +12,24 @@ from mdha.runtime.parity.cases import Case, Row
 from mdha.runtime.state.pool import Pool
 
 _ROWS, _LENGTH, _BATCH, _ROWS_PER_CASE = 48, 96, 24, 6
+_LONGEST = 2048
+
+
+def longest_case(data: list[Case], max_length: int) -> list[Case]:
+    """The rows of `data` end to end, unless one is that long already.
+
+    Late positions wake other channels than early ones do, and an input past its calibrated range is clipped.
+    """
+    rows, length = [row for case in data for row in case.rows], min(max_length, _LONGEST)
+    if not rows or max(len(row.tokens) for row in rows) > length:
+        return []
+    tokens = np.resize([token for row in reversed(rows) for token in row.tokens], length + 1).tolist()
+    sources = [token for row in reversed(rows) for token in row.source or ()]
+    return [Case("longest", [Row(tokens, [length], [], [], np.resize(sources, length).tolist() if sources else None)])]
 
 
 def sampled_cases(bundle: Bundle, progress: Progress) -> list[Case]:
-    """Seeded samples from the fp32 graph, each after a random first token."""
+    """Seeded samples from the fp32 graph, each after a random first token. They are as varied as what it has learnt."""
     limits = bundle.manifest.limits
     assert limits.max_length
     length, size = min(_LENGTH, limits.max_length), bundle.manifest.vocab_size

@@ -57,7 +57,7 @@ def _divisors(group: list[Matrix], moments: Moments, scheme: Scheme) -> Tensor |
         return None
     weight = torch.cat([matrix.weight() for matrix in group])
     if scheme.rounds_activations:
-        return searched_smoothing(weight, moments, formats[0])
+        return searched_smoothing(weight, moments, formats[0], normed=True)
     inputs, columns = (moments.variance + moments.mean**2).sqrt(), weight.square().mean(0).sqrt()
     if formats[0].kind == "int4" and (hessian := moments.hessian) is not None:
         # What the other channels predict of one, they also make up for. Only the rest of it counts.

@@ -38,7 +38,9 @@ def check_contract(bundle: Bundle, plugin: bool) -> list[str]:
 def departures(model: ir.Model, manifest: Manifest, file: str) -> list[str]:
     """One note for each kind of departure, with its nodes, and after them what to do."""
     retarget = f"for a graph made for the GPU, export with --target tensorrt --precision {manifest.precision}"
-    precision: list[Rule] = [_quantisation, _accumulation] + [_unfused_attention] * (manifest.precision != "fp32")
+    precision: list[Rule] = [_quantisation, _accumulation]
+    if manifest.precision != "fp32":
+        precision.append(_unfused_attention)
     remedies: list[tuple[list[Rule], str | None]] = [
         ([_operator, _restrictions, _attention], "the self-check judges the engine; else use the cuda back end"),
         (precision, retarget if manifest.target == "cpu" else None),
@@ -100,7 +102,8 @@ def _restrictions(node: ir.Node) -> Iterator[str]:
 def _attention(node: ir.Node) -> Iterator[str]:
     if node.op_type != "Attention":
         return
-    query, key, _, mask, past_key, past_value, lengths = [*inputs_of(node), *[None] * 4][:7]
+    query, key = inputs_of(node)[:2]
+    mask, past_key, past_value, lengths = [*node.inputs, None, None, None, None][3:7]
     if past_key is not None or past_value is not None:
         yield "TensorRT does not support Attention's past_key and past_value"
     if lengths is not None:
@@ -132,7 +135,7 @@ def _accumulation(node: ir.Node) -> Iterator[str]:
 def _quantisation(node: ir.Node) -> Iterator[str]:
     if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
         return
-    data, scale, zero = [*inputs_of(node), None][:3]
+    (data, scale), zero = inputs_of(node)[:2], [*node.inputs, None][2]
     if zero is not None and (not _is_stored(zero) or array_of(zero).astype(float).any()):
         yield "TensorRT takes no zero point but 0"
     if not _is_stored(scale):

@@ -40,7 +40,7 @@ TYPED_BY_RESULT = {
     *("RandomNormal", "RandomUniform", "Where"),
 }
 
-_NO_DILATION = {"dilations": {1}}
+_NO_DILATION: dict[str, set[int | str]] = {"dilations": {1}}
 ATTRIBUTES: dict[str, dict[str, set[int | str]]] = {
     "Attention": {"softcap": {0}, "qk_matmul_output_mode": {0}, "left_window_size": {-1}, "right_window_size": {-1}},
     "AveragePool": _NO_DILATION,

@@ -26,7 +26,7 @@ class Comparison:
         manifest = self._manifest = backend.manifest
         self._state = {spec.name: spec for spec in manifest.state if spec.name not in cases[0].excused}
         traces = [case.expected["source"].traces for case in cases]
-        declared: dict[str, StateSpec | StageSpec] = {x.name: x for x in manifest.stages} | self._state  # type: ignore[assignment]
+        declared: dict[str, StateSpec | StageSpec] = {x.name: x for x in manifest.stages} | self._state
         self._declared = {name: declared[name] for name in (*traces[0], *self._state) if name in declared}
         """In the order in which the model computes them."""
         self._typical = {

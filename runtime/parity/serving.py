@@ -67,7 +67,7 @@ def _repeats(pool: Pool, chunks: Case, decode: Case) -> Iterator[tuple[Case, Res
 def _staggered(case: Case, name: str, count: int) -> Case:
     """Its one row `count` times. Neighbours start at different steps, so that a mix-up of rows shows."""
     (row,) = case.rows
-    spread = min(count, max(2, min(7, np.count_nonzero(row.chunks) // 3)))
+    spread = min(count, max(2, min(7, int(np.count_nonzero(row.chunks)) // 3)))
     delays = [index % spread for index in range(count)]
     rows = [replace(row, chunks=[0] * delay + row.chunks + [0] * (spread - 1 - delay)) for delay in delays]
 
@@ -116,10 +116,10 @@ def _fork(pool: Pool, parent: Slot) -> Slot:
 @np.errstate(all="ignore")
 def _shortlist_error(pool: Pool, row: Row) -> float:
     """What the device picked from a full batch's logits, against the same from the whole logits on the host."""
-    slots, errors = [pool.acquire(row.source) for _ in range(pool.max_slots)], []
+    slots, errors = [pool.acquire(row.source) for _ in range(pool.max_slots)], list[float]()
     # Steps that are not committed keep one shape, and so come to run as a graph.
     for size, batch in [(2, slots[:1]), (2, slots), *[(1, slots)] * 4]:
-        ids = [np.resize(np.roll(row.tokens, slot.index + len(errors)), size + 1).tolist() for slot in batch]
+        ids = [np.resize(np.roll(np.array(row.tokens), slot.index + len(errors)), size + 1).tolist() for slot in batch]
         feeds = [Feed(slot, x[:-1], size, targets=x[1:]) for slot, x in zip(batch, ids, strict=True)]
         pool.run(feeds)
         for feed in feeds:
@@ -127,7 +127,7 @@ def _shortlist_error(pool: Pool, row: Row) -> float:
             for whole, short, target, logprob in zip(
                 feed.rows, feed.shortlists, feed.targets, feed.logprobs, strict=True
             ):
-                assert isinstance(short, Shortlist)
+                assert isinstance(whole, np.ndarray) and isinstance(short, Shortlist)
                 total, distinct = log_sum_exp(whole)[0], np.unique(short.ids)
                 if len(distinct) < len(short.ids) or distinct[0] < 0 or distinct[-1] >= len(whole):
                     return math.inf

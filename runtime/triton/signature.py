@@ -13,6 +13,7 @@ from ..bundle.manifest import Manifest, TensorSpec
 from ..engine.sampler import SamplingParams
 
 _SCALARS = {bool: "BOOL", int: "INT64", float: "FP64", str: "STRING"}
+_UNANSWERABLE = ("n", "echo")  # A response has no place for several results, or for the prompt's.
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,12 @@ def _option(name: str, hint: Any) -> Tensor:
 def generation_inputs() -> dict[str, Tensor]:
     """The prompt, and each field of `SamplingParams`. One that no tensor can hold comes as JSON."""
     hints = get_type_hints(SamplingParams)
+    options = [field.name for field in fields(SamplingParams) if field.name not in _UNANSWERABLE]
     inputs = [
         Tensor("text_input", "STRING", optional=True),
         Tensor("input_ids", "INT32", (-1,), optional=True),
         Tensor("stream", "BOOL", optional=True),
-        *(_option(field.name, hints[field.name]) for field in fields(SamplingParams) if field.init),
+        *(_option(name, hints[name]) for name in options),
     ]
     return {tensor.name: tensor for tensor in inputs}
 

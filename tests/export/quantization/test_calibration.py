@@ -14,5 +14,6 @@ def test_weights_that_give_no_number_cost_more_than_any_others(tiny, broken):
     (value,) = list(matmuls_of(bundle.read_graph("model")))[-1].weights
     key, weight = ("model", value.name), array_of(value)
     trial = Trial(bundle, load_cases(bundle)[:1], {key: weight})
-    assert trial.loss({}) == 0 < trial.loss({key: -weight}) < trial.loss({key: np.full_like(weight, broken)})
+    losses = [trial.loss(x) for x in ({}, {key: -weight}, {key: np.full_like(weight, broken)})]
+    assert losses[0] == (0, 0) and (np.diff(losses, axis=0) > 0).all()
     trial.close()

@@ -55,7 +55,7 @@ def test_the_precision_is_in_the_graph_and_in_a_real_engine(reduced, exported, p
     "precision, backend",
     [
         ("int8", "tensorrt stand-in"),
-        ("fp16", "tensorrt stand-in"),
+        *(pytest.param(name, "tensorrt stand-in", marks=pytest.mark.slow) for name in TYPES if name != "int8"),
         *(pytest.param(name, "tensorrt", marks=pytest.mark.gpu) for name in TYPES),
     ],
 )

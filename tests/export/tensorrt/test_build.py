@@ -36,6 +36,13 @@ def test_real_engines_build_for_each_architecture_without_torch(bundle):
     assert len(set(plans)) == 3 and all(len(plan) > 100_000 for plan in plans)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(path.name for path in RELEASED.iterdir()))
+def test_a_released_bundle_builds_and_passes_its_replay(name, prepare, tmp_path):
+    path = copied(RELEASED / name, tmp_path / "b")
+    assert "tensorrt" in assert_parity(path, backend=prepare(path, "tensorrt stand-in"), threads=1).backends
+
+
 def test_an_engine_is_reused_until_an_option_or_one_weight_changes(bundle):
     steps = []
     assert not build(bundle, archs=["8.9"], progress=lambda *step: steps.append(step)).reused and steps

@@ -110,12 +110,18 @@ def test_http_streams_a_token_at_a_time_or_answers_whole(server, local):
         {"temperature": 1, "seed": -1},
         {"stop": ["e ", "zz"]},
         {"stop": "e "},
+        {"num_beams": 3},
+        {"repetition_penalty": 1.5, "min_p": 0.1, "ignore_eos": True},
+        {"regex": "[a-c ]{9}"},
+        {"logit_bias": {101: -100}},
+        {"json_schema": {"enum": ["yes", "no"]}},
     ],
 )
 def test_options_mean_what_they_mean_in_python(server, local, options):
     expected = local.generate(PROMPT, 40, **options)
     assert expected.text != local.generate(PROMPT, 40).text
-    body = {"text_input": PROMPT, "parameters": {"max_tokens": 40, **options}}
+    sent = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in options.items()}
+    body = {"text_input": PROMPT, "parameters": {"max_tokens": 40, **sent}}
     answer = server.web.post("/demo/generate", json=body).json()
     assert (answer.get("text_output"), answer.get("finish_reason")) == (expected.text, expected.finish_reason), answer
 
@@ -173,6 +179,8 @@ def test_cancelling_frees_the_slot_and_the_place_in_the_queue(server, local):
         ("demo", {"text_input": "a", "input_ids": [1]}, "one of text_input and input_ids"),
         ("demo", {"text_input": "a", "temprature": 1}, "no option 'temprature'"),
         ("demo", {"text_input": "a", "top_p": 2}, "top_p must be"),
+        ("demo", {"text_input": "a", "n": 2}, "no option 'n'"),
+        ("demo", {"text_input": "a", "logit_bias": '{"x": 1}'}, "logit_bias"),
         ("demo", {"input_ids": [999]}, "999"),
         ("demo", {"text_input": "a" * 10**5}, "maximum context length"),
         ("seq2seq", {"text_input": "a"}, "tokenizer"),

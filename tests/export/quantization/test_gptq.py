@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from mdha.export.quantization.gptq import Format, round_matrix
+
+FORMATS = [Format("int8"), Format("int8", 32), Format("fp8"), Format("int4", 32), Format("int4", 64)]
+OUTPUTS, INPUTS = 24, 128
+
+
+@pytest.fixture
+def layer():
+    """Weights, and the mean of x x^T for inputs that are correlated and of unequal size."""
+    torch.manual_seed(0)
+    x = (torch.randn(2000, 16) @ torch.randn(16, INPUTS) + torch.randn(2000, INPUTS)) * (0.5 + torch.rand(INPUTS))
+    return torch.randn(OUTPUTS, INPUTS), x.T @ x / len(x)
+
+
+def loss(weight, restored, hessian):
+    return float((((weight - restored) @ hessian) * (weight - restored)).sum())
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_it_chooses_the_codes_that_the_papers_update_does(layer, format):
+    """The oracle rounds one input at a time with the inverse Hessian, given the scales that were chosen."""
+    weight, hessian = layer
+    rounded = round_matrix(weight, format, hessian)
+    scales = rounded.scales.repeat_interleave(format.group or INPUTS, 1)
+    strength, group = hessian.diag().tolist(), format.group or 1
+    groups = hessian.diag().view(-1, group).mean(1).tolist()
+    left, inverse, codes = weight.double(), hessian.double().inverse(), torch.zeros_like(weight)
+    for at in sorted(range(INPUTS), key=lambda at: (-groups[at // group], -strength[at])):
+        codes[:, at] = format.codes(left[:, at].float(), scales[:, at])
+        left -= torch.outer(left[:, at] - codes[:, at] * scales[:, at], inverse[at] / inverse[at, at])
+        inverse -= torch.outer(inverse[at], inverse[at]) / inverse[at, at]
+    same = (codes == rounded.codes.float()).all(1)
+    assert same.sum() >= OUTPUTS - 1  # A near tie may fall the other way, and changes the rest of its row.
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_it_moves_the_product_far_less_than_rounding_to_the_nearest(layer, format):
+    weight, hessian = layer
+    nearest, compensated = (loss(weight, round_matrix(weight, format, x).restored(), hessian) for x in (None, hessian))
+    assert compensated < 0.5 * nearest
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize("hessian", [torch.eye(INPUTS), torch.zeros(INPUTS, INPUTS)], ids=["independent", "singular"])
+def test_inputs_that_predict_nothing_leave_the_nearest_codes(layer, format, hessian):
+    assert torch.equal(*(round_matrix(layer[0], format, x).restored() for x in (None, hessian)))
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize("compensated", [False, True])
+def test_scales_are_positive_and_exact_in_fp16_for_rows_of_any_size(layer, format, compensated):
+    sizes = torch.tensor([0, 1e-12, 1e-3, 1, 1e3, 1e4]).repeat(OUTPUTS // 6)[:, None]
+    rounded = round_matrix(weight := layer[0] * sizes, format, layer[1] if compensated else None)
+    assert (rounded.scales > 0).all() and torch.equal(rounded.scales.half().float(), rounded.scales)
+    errors = (rounded.restored() - weight).norm(dim=1)
+    assert (errors <= {"int8": 0.02, "fp8": 0.06, "int4": 0.25}[format.kind] * weight.norm(dim=1) + 1e-9).all()
