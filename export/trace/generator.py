@@ -29,7 +29,7 @@ from .streaming.signature import Signature
 from .streaming.step_graph import encoder_graph, step_graph
 
 MAX_CHUNK = 256
-_SHORT = 4  # Code that shifts by slicing often fails on fewer tokens than its shift.
+_SHORT = 8  # Code that shifts by slicing often fails on fewer tokens than its shift.
 
 
 @dataclass
@@ -56,7 +56,8 @@ class GeneratorAdapter(Adapter):
         self._model, self._signature = model, Signature(model.module, model.example)
         wanted = length_limit(max_length, model.max_length or max(max_length or 0, DEFAULT_MAX_LENGTH))
         if not model.stateless:
-            rows = [[1, 0, 1], [0, 1, 1], [1, 0] * min(wanted // 2, max(self._signature.length // 2, 1))]
+            own = max(self._signature.length, 3)
+            rows = [([1, 0] * own)[:own], ([0, 1, 1] * own)[:own], [1, 0, 1] if own > 3 else [1, 0]]
             refuse_hidden_state(model.module, [partial(self._probe, ids[:wanted]) for ids in rows])
         derived = derive_for_all_lengths(model.module, self._signature, wanted)
         length = length_limit(max_length, derived.terms.limit) if max_length else derived.terms.limit
@@ -76,6 +77,8 @@ class GeneratorAdapter(Adapter):
         self.reference, self.notes = model.reference, [*model.notes, *self._text.notes]
         if length < wanted:
             self.notes.append(f"the model's code or tables end at {length} tokens, so that is the bundle's limit")
+        if not self._plan.state:
+            self.notes.append("no token's logits depend on an earlier token, so the bundle keeps no state")
         if sources and model.start_id is None:
             self.notes.append(f"decoding starts from id {start}, the first of the example's target")
         vocabularies = [Vocabulary(n, length, self._text.tokenizer) for n in (size, sources or size)]
@@ -90,7 +93,10 @@ class GeneratorAdapter(Adapter):
             )
 
     def _probe(self, ids: list[int], module: nn.Module) -> dict[str, Tensor]:
-        return {"logits": self._signature.logits(module, [torch.tensor([ids])] * (1 + self._signature.paired))}
+        try:
+            return {"logits": self._signature.logits(module, [torch.tensor([ids])] * (1 + self._signature.paired))}
+        except Exception as error:  # the user's code can raise anything
+            raise InputError(f"the model failed on one row of {len(ids)} ids: {brief(error)}") from error
 
     def state(self) -> list[StateSpec]:
         return self._plan.state

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from mdha._files import read_text
 from mdha.errors import InputError
 from mdha.runtime.inputs.arrays import read_arrays
+from mdha.runtime.inputs.texts import record_ids
 from mdha.runtime.text.tokenizer import Vocabulary, parse_ids
 
 MAX_USER_TOKENS = 16384
@@ -43,13 +44,15 @@ def _encode(tokenizer: Tokenizer, text: str) -> np.ndarray:
 
 
 def read_sequences(path: Path, vocabulary: Vocabulary, length: int) -> list[list[int]]:
-    """The user's text, ids as text, or an `.npz` of id rows, cut to `length` and `MAX_USER_TOKENS` in all."""
+    """The user's text, records, ids as text, or an `.npz` of id rows, cut to `length` and `MAX_USER_TOKENS` in all."""
     if path.suffix.lower() == ".npz":
         arrays = read_arrays(path)
         array = next(iter(arrays.values())) if len(arrays) == 1 else arrays.get("tokens", arrays.get("ids"))
         if array is None or array.ndim not in (1, 2):
             raise InputError(f"{path} must hold token ids [rows, length], as its only array or as 'tokens'")
         rows = np.atleast_2d(array)[:MAX_USER_TOKENS, :MAX_USER_TOKENS].tolist()
+    elif records := record_ids(path, vocabulary, MAX_USER_TOKENS):
+        rows = records
     elif vocabulary.tokenizer is not None:
         rows = [_encode(vocabulary.tokenizer, read_text(path)[: MAX_USER_TOKENS * 16]).tolist()]
     else:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .errors import Refusal, TooLong
 from .terms import Cells, Term, Terms, distinct
-from .windows import folded_sum
+from .windows import folded_sum, restarted
 
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf"}
 _ACTIVATIONS: list[tuple[str, dict[str, Any]]] = [("gelu", {"approximate": "tanh"}), ("gelu", {}), ("silu", {})]
@@ -37,8 +37,8 @@ def pointwise(terms: Terms, name: str, *operands: Any, within: torch.dtype | Non
     args = list(torch.broadcast_tensors(*operands[: name == "where"], *args))
     if name == "where" and (chosen := terms.fixed(args[0])) is not None:
         return torch.where(chosen, args[1], args[2])
-    if name == "where" and not terms.is_dynamic(args[0]):
-        args[1:] = (_unrolled(terms, x, args[0], side) for x, side in zip(args[1:], (True, False), strict=True))
+    if terms.rolled and name in ("where", "mul") and (shift := _masking(terms, name, args)) is not None:
+        return shift
     if name == "pow" and terms.number(args[1]) == 2:
         name, args = "mul", [args[0]] * 2
     shape, args = args[0].shape, [x.flatten() for x in args]
@@ -51,13 +51,28 @@ def pointwise(terms: Terms, name: str, *operands: Any, within: torch.dtype | Non
     return _elementwise(terms, term, repr(options)).reshape(shape)
 
 
-def _unrolled(terms: Terms, x: Cells, condition: Cells, taken: bool) -> Cells:
-    """A branch of `where`, without what a roll brought to its first rows if the other branch is taken there."""
-    parts = terms.operands(x, "where")
-    rolled = terms.only(parts[1]) if parts else None
-    if not parts or not rolled or rolled.kind != "rolled" or any(term.axes > 1 for term in terms.owners(condition)):
+def _masking(terms: Terms, name: str, args: list[Cells]) -> Cells | None:
+    """Takes out of `args` what a roll brought to rows that this masks. Returns the result if that is a plain shift."""
+    for mask, live in ((0, 1), (0, 2)) if name == "where" else ((0, 1), (1, 0)):
+        if not terms.is_dynamic(args[live]) or any(x.dynamic or x.axes > 1 for x in terms.owners(args[mask])):
+            continue
+        kept = terms.values(args[mask], (torch.arange(terms.limit),)).expand(terms.limit, *args[mask].shape)
+        kept, filling = ~kept if live == 2 else kept, terms.number(args[3 - live]) if name == "where" else 0
+        args[live] = _unrolled(terms, args[live], kept, 4)
+        if (shift := restarted(terms, args[live], kept, filling)) is not None:
+            return shift
+    return None
+
+
+def _unrolled(terms: Terms, x: Cells, kept: Tensor, depth: int) -> Cells:
+    term = terms.only(x)
+    if not depth or not term or not term.dynamic or term.axes > 1 or "options" not in term.data:
         return x
-    return x if (terms.values(condition, (torch.arange(rolled.data["rows"]),)) == taken).any() else parts[2]
+    args = [cells[x - term.base] for cells in term.args]
+    if term.kind == "where" and (rolled := terms.only(args[1])) and rolled.kind == "rolled":
+        return x if kept[: rolled.data["rows"]].any() else args[2]
+    plain = [_unrolled(terms, cells, kept, depth - 1) for cells in args]
+    return x if all(map(torch.equal, args, plain)) else pointwise(terms, term.kind, *plain, **term.data["options"])
 
 
 def _elementwise(terms: Terms, term: Term, key: Any) -> Cells:
@@ -162,9 +177,23 @@ def _function_of(terms: Terms, cells: Cells, depth: int) -> tuple[Cells | None, 
     return cells, lambda points: points
 
 
+def weighted_taps(terms: Terms, x: Cells, weights: Cells) -> Cells | None:
+    """One window for the products of [rows, k] with constants, if each row is a channel's last k values."""
+    term = terms.only(x)
+    if not term or term.kind != "window" or term.data["weight"].shape[1:] != (1, x.shape[1]):
+        return None
+    if terms.fixed(weights) is None:
+        return None
+    return folded_sum(terms, pointwise(terms, "mul", x, weights).unbind(1), [1] * x.shape[1])
+
+
 def linear(terms: Terms, x: Cells, weight: Tensor, bias: Tensor | None = None) -> Cells:
     """[..., inputs] times the weight [outputs, inputs]."""
     rows = x.reshape(-1, x.shape[-1])
+    if len(weight) == 1 and bias is None and (taps := weighted_taps(terms, rows, terms.constant(weight))) is not None:
+        return taps.reshape(*x.shape[:-1], 1)
+    if len(rows) > 1 and bool((rows == rows[0]).all()):
+        return linear(terms, rows[0], weight, bias).expand(*x.shape[:-1], -1)
 
     def compute(values: Tensor) -> Tensor:
         return F.linear(values.to(weight.dtype), weight, bias)

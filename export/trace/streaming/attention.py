@@ -64,7 +64,7 @@ class _Scores:
     biases: list[Cells] = field(default_factory=list)
     gates: list[Cells] = field(default_factory=list)
     shifted: bool = False
-    """Whether each query's largest score was subtracted, which a softmax does not notice."""
+    """Whether all of a query's scores were moved by as much, such as their largest, which a softmax does not notice."""
 
 
 def _unswapped(terms: Terms, cells: Cells, swapped: bool) -> tuple[Term | None, Cells, bool]:
@@ -91,6 +91,8 @@ def _read(terms: Terms, cells: Cells, swapped: bool = False) -> _Scores:
     if term is not None and term.kind == "scores":
         q, k = (x[cells - term.base] for x in (term.args[::-1] if swapped else term.args))
         return _Scores(q, k)
+    if term is not None and (steady := _without_drift(terms, term, cells)) is not None:
+        return _Scores(biases=[upright(steady)], shifted=True)
     if term is not None and term.dynamic and "elementwise" in term.data:
         args = [x[cells - term.base] for x in term.args]
         live = [
@@ -112,6 +114,13 @@ def _read(terms: Terms, cells: Cells, swapped: bool = False) -> _Scores:
             "changes attention scores in a way that is no scale, soft cap, bias or mask", term.node if term else None
         )
     return _Scores(biases=[upright(cells)])
+
+
+def _without_drift(terms: Terms, term: Term, cells: Cells) -> Cells | None:
+    """A bias that moves as a whole with the length, which a softmax does not notice."""
+    along = term.kind == "along"
+    steady = terms.operands(term.args[0][cells - term.base] if along else cells, "drifting")
+    return None if steady is None else terms.along(steady[0], term.data["axis"]) if along else steady[0]
 
 
 def _added(terms: Terms, kind: str, parts: list[_Scores]) -> _Scores | None:
@@ -183,6 +192,8 @@ def _mixture(context: Context, cells: Cells, v: Cells, cross: bool, swapped: boo
             result[at] = _mixture(context, cells[at], v[at], cross, swapped, gates)
         return result
     if term.kind == "weights" and not swapped:
+        if not gates and terms.fixed(v) is not None:  # The weights add up to 1.
+            return v
         read = _read(terms, term.args[0][cells - term.base])
         return _attention(context, replace(read, gates=read.gates + gates), v, term.data["causal"], cross, term.node)
     args = [x[cells - term.base] for x in term.args] if "elementwise" in term.data else []

@@ -5,9 +5,10 @@ import inspect
 import linecache
 import operator
 import os
+import re
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice, takewhile
@@ -28,15 +29,17 @@ from ..caches import open_own_caches, shared_caches_opened
 from ..conditions import at_sizes
 from ..preparing import fresh_copy
 from ..tracing import reported, to_program
-from .errors import LENGTH, SCAN, is_torch, refused, refused_at
+from . import conversions, selections
+from .errors import LENGTH, SCAN, is_library, refused, refused_at
 from .signature import Signature
 
 aten = torch.ops.aten
 _WHOLE = {"linear", "matmul", "scaled_dot_product_attention", "layer_norm", "rms_norm", "silu", "softplus", "elu"}
-_WHOLE |= {"unfold", "roll", "flip", "cumprod", "polar", "complex", "leaky_relu", "hardtanh", "reshape"}
+_WHOLE |= {"unfold", "roll", "flip", "cumprod", "polar", "complex", "leaky_relu", "hardtanh", "reshape", "nan_to_num"}
 _WHOLE |= {f"{kind}_pad{rank}d" for kind in ("replication", "reflection") for rank in (1, 2, 3)}
 _RECURRENT = {"lstm": "an LSTM", "gru": "a GRU", "rnn_tanh": "an RNN", "rnn_relu": "an RNN"}
 BY_SHAPE = {"empty_like", "full_like"}
+_BETWEEN = (__file__, conversions.__file__, selections.__file__)
 _SOURCE_LENGTH = 7
 _TRACING = os.path.dirname(os.path.dirname(__file__))
 
@@ -48,6 +51,8 @@ class Test:
     expr: Any
     module: str
     line: str
+    scope: dict[str, Any]
+    """The global names of that code's file."""
 
     def refusal(self, cause: str = LENGTH) -> InputError:
         return refused_at(cause, self.module, self.line)
@@ -56,8 +61,9 @@ class Test:
 class Program:
     """A functional ATen graph. `inputs` are the target's ids and any source's."""
 
-    def __init__(self, exported: ExportedProgram, tests: list[Test]) -> None:
-        self.nodes, self.tests = list(exported.graph.nodes), tests
+    def __init__(self, exported: ExportedProgram, tests: list[Test], length: int) -> None:
+        self.nodes, self.tests, self.length = list(exported.graph.nodes), tests, length
+        self.picks = [node for node in self.nodes if name_of(node) == "picked"]
         stored = {**exported.state_dict, **exported.constants}
         self.constants: dict[fx.Node, Tensor] = {}
         self.names: dict[int, str] = {}
@@ -129,40 +135,76 @@ def call(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
 
 
 class _Row(nn.Module):
-    def __init__(self, model: nn.Module, signature: Signature, open_caches: bool) -> None:
+    def __init__(
+        self, model: nn.Module, signature: Signature, open_caches: bool, picks: selections.Picks | None
+    ) -> None:
         super().__init__()
-        self.model, self._signature, self._open_caches = model, signature, open_caches
+        self.model, self._signature, self._open_caches, self._picks = model, signature, open_caches, picks
 
     def forward(self, rows: list[Tensor]) -> Tensor:
         if self._open_caches:
             open_own_caches(self.model)
-        return self._signature.logits(self.model, rows)
+        with selections.Selections(self._picks) if self._picks else nullcontext():
+            return self._signature.logits(self.model, rows)
 
 
 def capture(module: nn.Module, signature: Signature, length: int) -> Program:
+    """Code that picks tokens by their values is traced again, as if it picked them all."""
+    plain: Program | InputError
+    try:
+        plain = traced(module, signature, length, None)
+        following = descendants(plain.nodes, plain.inputs[:1]).intersection(plain.needed([plain.logits, *plain.reads]))
+        if not any(map(_picks_rows, following)) and following.isdisjoint(plain.reads):
+            return plain
+    except InputError as error:
+        if not re.search("Unbacked|DataDependent", str(error)):
+            raise
+        plain = error
+    with suppress(InputError):
+        if (dense := traced(module, signature, length, "every row")).picks:
+            return dense
+    if isinstance(plain, InputError):
+        raise plain
+    return plain
+
+
+def _picks_rows(node: fx.Node) -> bool:
+    masks = (x for x in node.all_input_nodes[1:] if getattr(x.meta.get("val"), "dtype", None) == torch.bool)
+    return name_of(node) == "nonzero" or (name_of(node) == "index" and any(masks))
+
+
+def traced(module: nn.Module, signature: Signature, length: int, picks: selections.Picks | None) -> Program:
     """Each remedy slows the trace or changes more of torch, so it is used only after a trace without it has failed."""
     sizes = {"length": length, "source_length": _SOURCE_LENGTH + (length == _SOURCE_LENGTH)}
     sizes = dict(list(sizes.items())[: 1 + signature.paired])
     specs = [TensorSpec(name=axis, dtype="int64", shape=[1, axis]) for axis in sizes]
     rows = [torch.ones(1, size, dtype=torch.int64) for size in sizes.values()]
-    remedies: set[str] = set()
+    remedies, scopes, pinned = set[str](), list[dict[str, Any]](), None
     while True:
-        row = _Row(fresh_copy(module), signature, "unhashable" in remedies)
+        row = _Row(fresh_copy(module), signature, "unhashable" in remedies, picks)
         try:
-            with _remedied(remedies), shared_caches_opened(row), _watching(row) as tests, _own_lines():
+            with _remedied(remedies, scopes), shared_caches_opened(row), _watching(row) as tests, _own_lines():
                 exported = to_program(row, rows, specs)
         except InputError as error:
             sign = next((x for x in ("DataDependent", "unhashable") if x in str(error)), None)
+            if pinned and (sign is None or sign in remedies):
+                exported, tests = pinned
+                break
             if sign is None or sign in remedies:
                 raise _at_its_line(error) from error
             remedies.add(sign)
             continue
-        if "len(" in remedies or not any("len(" in test.line and test.expr.is_Symbol for test in tests):
+        pins = [test for test in tests if not test.expr.is_Boolean and not test.expr.is_Relational]
+        files = {id(x.scope): x.scope for x in pins if re.search(r"\b(int\(|np\.|numpy\.)", x.line)}
+        if "len(" not in remedies and any("len(" in test.line for test in pins):
+            remedies.add("len(")
+        elif files and not pinned:
+            scopes, pinned = list(files.values()), (exported, tests)
+        else:
             break
-        remedies.add("len(")
     _refuse_recurrence(exported, signature.paired)
     with reported():
-        return Program(exported.run_decompositions(dict(_decompositions())), tests)
+        return Program(exported.run_decompositions(dict(_decompositions())), tests, length)
 
 
 def _refuse_recurrence(exported: ExportedProgram, paired: bool) -> None:
@@ -175,7 +217,7 @@ def _refuse_recurrence(exported: ExportedProgram, paired: bool) -> None:
 
 
 @contextmanager
-def _remedied(remedies: set[str]) -> Iterator[None]:
+def _remedied(remedies: set[str], scopes: list[dict[str, Any]]) -> Iterator[None]:
     """With real values beside the traced ones, code can read a weight with `.item()`. Python's `len` fixes a size."""
     plain = builtins.len
 
@@ -183,7 +225,14 @@ def _remedied(remedies: set[str]) -> Iterator[None]:
         return x.shape[0] if isinstance(x, Tensor) and x.dim() else plain(x)
 
     real = patch("torch._functorch.config.fake_tensor_propagate_real_tensors", "DataDependent" in remedies)
-    with real, patch("builtins.len", symbolic_len if "len(" in remedies else plain):
+    # torch leaves a Parameter's real values uninitialised.
+    copied = patch("torch._subclasses.meta_utils._safe_copy", lambda target, source: target.copy_(source.detach()))
+    with (
+        real,
+        copied,
+        patch("builtins.len", symbolic_len if "len(" in remedies else plain),
+        conversions.symbolic_in(scopes),
+    ):
         yield
 
 
@@ -194,10 +243,9 @@ def _own_lines() -> Any:
 
 def _innermost(frames: traceback.StackSummary) -> traceback.StackSummary:
     """The last frame of the model's own code, if any is."""
-    called = takewhile(
-        lambda x: not x.filename.startswith(_TRACING), (x for x in frames[::-1] if x.filename != __file__)
-    )
-    own = (x for x in called if not is_torch(x.filename) and not x.filename.startswith("<"))
+    inward = (x for x in frames[::-1] if x.filename not in _BETWEEN)
+    called = takewhile(lambda x: not x.filename.startswith(_TRACING), inward)
+    own = (x for x in called if not is_library(x.filename) and not x.filename.startswith("<"))
     return traceback.StackSummary.from_list(list(islice(own, 1)))
 
 
@@ -210,8 +258,18 @@ def _at_its_line(error: InputError) -> InputError:
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     """To core ATen, but for the operators that have rules of their own."""
     table: dict[Any, Callable[..., Any]] = torch.export.default_decompositions().materialize()
-    table |= get_decompositions([aten._native_batch_norm_legit_no_training, aten.var_mean, aten.rsub, aten.lerp])
+    table |= get_decompositions(
+        [aten.var_mean, aten.rsub, aten.lerp, aten.addcmul, aten.addcdiv, aten.xlogy, aten.logaddexp]
+    )
+    table[aten._native_batch_norm_legit_no_training.default] = _batch_norm
     return {op: rule for op, rule in table.items() if op.overloadpacket.__name__ not in _WHOLE}
+
+
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, _: float, epsilon: float) -> Any:
+    """torch's own decomposition leaves an operator that writes to its inputs."""
+    shape, scale = [-1] + [1] * (x.dim() - 2), (variance + epsilon).rsqrt() * (1 if weight is None else weight)
+    result = (x - mean.view(shape)) * scale.view(shape)
+    return result if bias is None else result + bias.view(shape), x.new_zeros(0), x.new_zeros(0)
 
 
 @contextmanager
@@ -225,7 +283,7 @@ def _watching(root: nn.Module) -> Iterator[list[Test]]:
 
         def method(node: SymNode, *args: Any, **kwargs: Any) -> Any:
             frame, module = inspect.currentframe(), ""
-            while frame and (frame.f_code.co_filename == __file__ or is_torch(frame.f_code.co_filename)):
+            while frame and (frame.f_code.co_filename in _BETWEEN or is_library(frame.f_code.co_filename)):
                 if name == "bool_" and frame.f_code.co_filename not in (__file__, torch.__file__):
                     return original(node, *args, **kwargs)
                 frame = frame.f_back
@@ -235,7 +293,7 @@ def _watching(root: nn.Module) -> Iterator[list[Test]]:
                     owner = owner.f_back  # type: ignore[assignment]
                 module = paths[id(owner.f_locals["self"])] if owner else ""
                 line = f"{file}:{number}: {linecache.getline(file, number).strip():.120}"
-                tests.append(Test(node.expr, module, line))
+                tests.append(Test(node.expr, module, line, frame.f_globals))
             return original(node, *args, **kwargs)
 
         return method

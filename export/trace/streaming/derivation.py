@@ -12,12 +12,15 @@ from torch.utils._pytree import tree_leaves
 
 from . import elementwise, indexing, layout, products, reductions, time_axis
 from .capture import BY_SHAPE, Program, arguments, call, descendants, is_scalar, name_of
-from .errors import LENGTH, SCAN, Refusal, refused
+from .errors import AHEAD, LENGTH, SCAN, Refusal, only_checks, refused
+from .every_length import Tabulator
 from .flows import MIXES, Axis, Context, Flow
 from .terms import Cells, Term, Terms, content
 
 _RULES = layout.RULES | time_axis.RULES | elementwise.RULES | reductions.RULES | products.RULES | indexing.RULES
 _TAKE_SIZES = {*layout.RULES, "index_select", "native_group_norm"}
+_FLEX = "uses flex_attention, which has no rule (give scaled_dot_product_attention the same mask instead)"
+_SHAPES = {"sym_size", *BY_SHAPE}
 
 
 @dataclass
@@ -48,7 +51,10 @@ class Derivation:
 def derive(program: Program, limit: int) -> Derivation:
     """Raises `InputError` for a node that is not causal, and `TooLong` where a table ends before `limit`."""
     context, values = Context(limit, program.symbols), dict[fx.Node, Any](program.constants)
-    encoder = _encoder(context, program)
+    encoder, following = _encoder(context, program), descendants(program.nodes, program.inputs)
+    tabulator, unread = Tabulator(context, values), dict[fx.Node, Refusal]()
+    if picks := [node for node in program.picks if node in encoder]:
+        raise refused("picks tokens of the source by their values, which has no rule", picks[0])
     try:
         with torch.no_grad():
             for node in program.needed([program.logits, *_deciding(program)], stop=encoder):
@@ -56,7 +62,17 @@ def derive(program: Program, limit: int) -> Derivation:
                 if node in encoder or node in program.inputs:
                     values[node] = _given(context, "source" if node in encoder else "tokens")
                 elif node not in values:
-                    values[node] = _read(context, node, values)
+                    waiting = [x for x in node.all_input_nodes if x in unread and name_of(node) not in _SHAPES]
+                    if node in following or is_scalar(node):
+                        values |= {x: tabulator.value(x, unread[x]) for x in waiting}
+                        values[node] = _read(context, node, values)
+                    elif waiting:
+                        values[node], unread[node] = None, unread[waiting[0]]
+                    else:
+                        try:
+                            values[node] = _read(context, node, values)
+                        except Refusal as refusal:
+                            values[node], unread[node] = None, Refusal(str(refusal), refusal.node or node)
             context.node = context.terms.node = program.logits
             logits = values[program.logits]
             if not isinstance(logits, Flow) or len(logits.axes) > 1 or logits.cells.numel() != logits.cells.shape[-1]:
@@ -85,12 +101,13 @@ def _encoder(context: Context, program: Program) -> set[fx.Node]:
 
 
 def _deciding(program: Program) -> list[fx.Node]:
-    """Values that Python read, and that a branch or a check then depended on."""
+    """Values that Python read, and that a branch then depended on."""
     tested = {symbol for test in program.tests for symbol in test.expr.free_symbols}
     return [
         node
         for node in program.reads
         if tested & node.meta["val"].node.expr.free_symbols or any("assert" in str(x.target) for x in _all_users(node))
+        if not only_checks(node)
     ]
 
 
@@ -124,7 +141,9 @@ def _read(context: Context, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
             raise Refusal("uses a result that has no rule")
         return item
     if node.op != "call_function" or isinstance(node.target, torch._ops.HigherOrderOperator):
-        raise Refusal("has control flow or a scan that depends on the data")
+        raise Refusal(
+            _FLEX if "flex" in str(node.users) + name else "has control flow or a scan that depends on the data"
+        )
     symbolic = any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in given)
     if is_scalar(node) and (symbolic or name == "sym_size"):
         return node.meta["val"]
@@ -150,13 +169,12 @@ def _read(context: Context, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
 def _no_rule(name: str) -> str:
     if "cum" in name or "scan" in name:
         return SCAN.format(name)
-    if name.startswith(("replication_pad", "reflection_pad")):
-        return "pads with the sequence's own values, but a window's state can only start from constants"
+    if name.startswith("reflection_pad"):
+        return f"{AHEAD}: it pads with a reflection of the sequence"
+    if "batch_norm" in name:
+        return "normalises over time, so each result depends on later tokens"
     if name in ("nonzero", "masked_select") or "unique" in name:
-        return (
-            "picks tokens by their values, as a Python loop over experts does, which has no rule "
-            "(index the experts' stacked weights with each token's choice instead)"
-        )
+        return "picks tokens by their values in a way that has no rule (index with a boolean mask instead)"
     if "fft" in name:
         return "is a Fourier transform, which mixes all tokens"
     return f"uses the operator {name}, for which no rule shows that it is causal"

@@ -68,6 +68,23 @@ def elementwise(context: Context, *args: Any, alpha: Any = 1, **options: Any) ->
     return broadcast(context, compute, args[:count])
 
 
-RULES: dict[str, Callable[..., Any]] = dict.fromkeys(
-    ("elu", "gelu", "hardtanh", "leaky_relu", "polar", "softplus", "where"), elementwise
-)
+def nan_to_num(context: Context, x: Flow, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Flow:
+    """Scores and attention weights are finite where they count, and a hidden score stays hidden."""
+    terms, most = context.terms, torch.finfo(torch.float32).max
+    if neginf is None and all(term.scored for term in terms.owners(x.cells)):
+        return x
+
+    def compute(cells: Cells) -> Cells:
+        result = pointwise(terms, "where", pointwise(terms, "isnan", cells), nan or 0.0, cells)
+        for infinity, value, default in ((torch.inf, posinf, most), (-torch.inf, neginf, -most)):
+            found = pointwise(terms, "eq", cells, infinity)
+            result = pointwise(terms, "where", found, default if value is None else value, result)
+        return result
+
+    return broadcast(context, compute, [x])
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("elu", "gelu", "hardtanh", "leaky_relu", "polar", "softplus", "where"), elementwise),
+    "nan_to_num": nan_to_num,
+}

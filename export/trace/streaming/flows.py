@@ -1,6 +1,6 @@
 """A tensor of the model that has time axes, and how several are lined up in time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +14,7 @@ from .terms import Cells, Terms
 from .windows import delayed
 
 MIXES = "mixes the time axis with another"
+PICKED = "uses tokens that a mask picked other than one by one, so each result depends on which others it picked"
 
 
 class Axis(NamedTuple):
@@ -39,13 +40,15 @@ class Flow:
     lead: int = 0
     """Rows of left padding before the first token's. Below zero, so many of the first rows were cut off."""
     head: tuple[Cells, ...] = ()
-    """The constants in those rows."""
+    """The cells in those rows: constants, or cells that stand for their value at the first token."""
     tail: int = 0
     """Rows after the last token's, which must be cut off unread. Below zero, so many of the last are gone."""
     rows: Literal["all", "last"] | int = "all"
     """A number means that many first rows. A single row has no entry in `axes`."""
     blame: Node | None = None
     """What added the tail, or took the last row."""
+    picked: Hashable = None
+    """Set if the model holds only the rows that this mask picked."""
 
     def moved(self, move: Callable[[Cells], Cells], axes: Sequence[Axis]) -> "Flow":
         return replace(self, cells=move(self.cells), head=tuple(map(move, self.head)), axes=tuple(axes))
@@ -131,7 +134,7 @@ class Context:
         flow = self.settled(flow)
         if flow.tail:
             raise Refusal(f"{AHEAD}: the padding after the last token is not cut off again", flow.blame)
-        if flow.lead or flow.rows != "all":
+        if flow.lead or flow.rows != "all" or flow.picked:
             raise self.misfit(flow)
         return flow
 
@@ -149,7 +152,7 @@ class Context:
         like = next((x for x, _ in varying if self.terms.is_dynamic(x.cells)), varying[0][0])
         axes: dict[int, Axis] = {}
         for x, own in sorted(varying, key=lambda entry: -len(entry[1])):
-            if (x.lead, x.tail, x.rows) != (like.lead, like.tail, like.rows):
+            if (x.lead, x.tail, x.rows, x.picked) != (like.lead, like.tail, like.rows, like.picked):
                 raise self.misfit(x, like)
             if any(axes.setdefault(axis.dim, axis) != axis for axis in own):
                 raise Refusal(MIXES)
@@ -190,6 +193,8 @@ class Context:
 
     def misfit(self, *flows: Flow) -> Refusal:
         for flow in flows:
+            if flow.picked:
+                return Refusal(PICKED)
             if flow.rows == "last":
                 cause = f"{AHEAD}: it takes the last token" if self.terms.is_dynamic(flow.cells) else LENGTH
                 return Refusal(cause, flow.blame)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -10,11 +11,14 @@ from torch import Tensor
 
 from . import time_axis
 from .arithmetic import cast, lookup, pointwise
-from .elementwise import rank
+from .elementwise import broadcast, rank
 from .errors import AHEAD, Refusal
-from .flows import MIXES, Context, Flow, Value
+from .flows import MIXES, PICKED, Context, Flow, Value
+from .layout import unsqueeze
 from .reductions import over, row_term
-from .terms import Cells
+from .terms import Cells, content
+
+_ELSEWHERE = f"{AHEAD}, or may: it indexes the time axis other than at a fixed distance behind each token"
 
 
 def embedding(context: Context, table: Value, index: Value, *_: Any, **__: Any) -> Flow:
@@ -26,7 +30,7 @@ def index_select(context: Context, x: Value, dim: int, index: Value) -> Flow:
 
 
 def indexed(context: Context, x: Value, indices: Sequence[Value | None]) -> Any:
-    """`x[indices]`. Along time, an index must be each token's own position."""
+    """`x[indices]`. Along time, an index must stay a fixed distance behind each token's own position."""
     terms, dims = context.terms, [dim for dim, index in enumerate(indices) if index is not None]
     given = [index for index in indices if index is not None]
     if isinstance(x, Flow) and len(dims) == 1 and x.axis_at(dims[0]) and isinstance(given[0], Tensor):
@@ -55,9 +59,11 @@ def indexed(context: Context, x: Value, indices: Sequence[Value | None]) -> Any:
     kept = [dim for dim in range(rank(x)) if dim not in dims]
     own = {dim: at + most * (at >= start) for at, dim in enumerate(kept)}
     timed, axes = [x.axis_at(dim) is not None for dim in dims], {axis.dim: axis for axis in x.axes}
+    recent: dict[int, Tensor] = {}
     for dim, index, place in compress(zip(dims, given, places, strict=True), timed):
-        if not isinstance(index, Flow) or not _is_position(context, index) or x.cells.shape[dim] != 1:
-            raise Refusal(f"{AHEAD}, or may: it indexes the time axis with other than each token's own position")
+        if not isinstance(index, Flow) or x.cells.shape[dim] != 1:
+            raise Refusal(_ELSEWHERE)
+        x, recent[dim] = _recent_rows(context, x, dim, index)
         own[dim], axes[dim] = place(index.axes[0].dim), index.axes[0]._replace(dim=dim)
     if len({own[dim] for dim in axes}) < len(axes):
         raise Refusal(MIXES)
@@ -65,9 +71,7 @@ def indexed(context: Context, x: Value, indices: Sequence[Value | None]) -> Any:
 
     def compute(cells: Cells, *index: Cells) -> Cells:
         cells = cells.movedim(dims, list(range(len(dims))))
-        index = tuple(
-            terms.constant(torch.zeros_like(i)) if along else i for i, along in zip(index, timed, strict=True)
-        )
+        index = tuple(terms.constant(recent[dim]) if dim in recent else i for dim, i in zip(dims, index, strict=True))
         flat, cells = _flat(context, index, cells.shape[: len(dims)]), cells.flatten(0, len(dims) - 1)
         if (known := terms.fixed(flat)) is not None:
             return arranged(cells[known])
@@ -76,6 +80,25 @@ def indexed(context: Context, x: Value, indices: Sequence[Value | None]) -> Any:
         return arranged(picked.T.reshape(*flat.shape, *cells.shape[1:]))
 
     return context.per_token(compute, [source, *given], [own.__getitem__, *places])
+
+
+def _recent_rows(context: Context, x: Flow, dim: int, index: Flow) -> tuple[Flow, Tensor]:
+    """`x` with the last few rows along `dim` for each token, and which of them each cell of `index` reads."""
+    terms, limit = context.terms, context.limit
+    if terms.is_dynamic(index.cells) or len(index.axes) != 1:
+        raise Refusal(_ELSEWHERE)
+    if not x.lead and _is_position(context, index):
+        return x, torch.zeros_like(index.cells)
+    x, places = context.settled(x), torch.arange(limit)
+    rows = terms.values(context.exact(index).cells.flatten(), (places,)).expand(limit, -1)
+    delays = x.lead + limit - 1 - rows[-1]
+    reach, steady = int(delays.max()), torch.equal(rows, (places[:, None] + x.lead - delays).clamp(min=0))
+    if not steady or delays.min() < 0 or reach >= limit - 1 or not context.result.is_floating_point():
+        raise Refusal(_ELSEWHERE)
+    x = time_axis.replicated(context, x, dim, max(reach - x.lead, 0), 0)
+    x = replace(x, lead=reach, head=x.head[x.lead - reach :], tail=0, blame=None)
+    x = time_axis.unfold(context, x, dim, reach + 1, 1).moved(lambda cells: cells.transpose(dim, -1)[..., 0], x.axes)
+    return x, (reach - delays).reshape(index.cells.shape)
 
 
 def _is_position(context: Context, index: Flow) -> bool:
@@ -140,8 +163,29 @@ def scatter(context: Context, x: Value, dim: int, index: Value, source: Any) -> 
     return over(context, values, dim, True, compute, "scatters")
 
 
+def index_put(context: Context, x: Value, indices: Sequence[Value | None], value: Value, add: bool = False) -> Flow:
+    """`x[..., mask] = number`."""
+    mask, kinds = indices[-1], [node.meta["val"].dtype for node in context.node.args[1] if node is not None]
+    if mask is None or kinds != [torch.bool] or add or not isinstance(value, Tensor) or value.numel() != 1:
+        raise Refusal(f"{AHEAD}, or may: it writes at indices other than a mask's")
+    for _ in range(rank(x) + 1 - len(indices) - rank(mask)):
+        mask = unsqueeze(context, mask, -1) if isinstance(mask, Flow) else mask[..., None]
+    fill = partial(pointwise, context.terms, "where", within=context.result.dtype)
+    return broadcast(context, fill, [mask, value.item(), x])
+
+
+def picked(context: Context, rows: Flow, mask: Flow) -> Flow:
+    return replace(context.exact(rows), picked=content(context.exact(mask).cells.flatten()))
+
+
+def placed(context: Context, rows: Flow, mask: Flow) -> Flow:
+    if rows.picked != content(mask.cells.flatten()) and context.terms.fixed(rows.cells) is None:
+        raise Refusal(PICKED)
+    return replace(rows, picked=None)
+
+
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("scatter", "scatter_add"), scatter),
-    **{rule.__name__: rule for rule in (embedding, gather, index_select)},
+    **{rule.__name__: rule for rule in (embedding, gather, index_put, index_select, picked, placed)},
     "index": indexed,
 }

@@ -178,6 +178,7 @@ def cat(context: Context, parts: Sequence[Value], dim: int = 0) -> Value:
 
 
 def pad(context: Context, x: Flow, amounts: Sequence[Any], value: float = 0) -> Flow:
+    amounts = [amount for pair in zip(amounts[::2], amounts[1::2], strict=True) for amount in _shift(context, *pair)]
     if not all(isinstance(amount, int) for amount in amounts):
         raise Refusal(f"{LENGTH}: it pads by an amount that depends on it")
     filling = context.terms.constant(value, context.result.dtype)
@@ -187,6 +188,27 @@ def pad(context: Context, x: Flow, amounts: Sequence[Any], value: float = 0) -> 
             x = time_axis.padded(context, x, dim, left, right, filling)
         else:
             x = x.moved(partial(aten.constant_pad_nd, pad=[0, 0] * index + [left, right], value=int(filling)), x.axes)
+    return x
+
+
+def _shift(context: Context, left: Any, right: Any) -> tuple[Any, Any]:
+    """A shift by `min(steps, length)` gives the same as one by `steps`."""
+    if isinstance(left, torch.SymInt) and isinstance(right, torch.SymInt) and not (left + right).node.expr:
+        expr = left.node.expr
+        bounds = set(expr.args) - set(context.symbols) if type(expr).__name__ == "Min" else set()
+        if len(bounds) == 1 and (steps := bounds.pop()).is_Integer:
+            return int(steps), -int(steps)
+    return left, right
+
+
+def replicate(context: Context, x: Flow, amounts: Sequence[int]) -> Flow:
+    for index in range(len(amounts) // 2):
+        dim, (left, right) = x.cells.dim() - 1 - index, amounts[2 * index : 2 * index + 2]
+        if not x.axis_at(dim):
+            places = torch.arange(-left, x.cells.shape[dim] + right).clamp(0, x.cells.shape[dim] - 1)
+            x = x.moved(partial(torch.index_select, dim=dim, index=places), x.axes)
+        elif left or right:
+            x = time_axis.replicated(context, x, dim, left, right)
     return x
 
 
@@ -224,6 +246,7 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("_unsafe_view", "reshape", "view"), view),
     **{rule.__name__: rule for rule in (arange, cat, copy, diagonal, expand, flip, permute, repeat, roll, select)},
     **{rule.__name__: rule for rule in (select_scatter, slice_scatter, squeeze, unfold, unsqueeze)},
+    **dict.fromkeys(("replication_pad1d", "replication_pad2d", "replication_pad3d"), replicate),
     "_to_copy": convert,
     "complex": complex_of,
     "constant_pad_nd": pad,

@@ -1,6 +1,7 @@
 """One derivation for every length: the model's limit, and its Python branches on the length."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from mdha.errors import InputError
 
-from .capture import Program, Test, capture, descendants, name_of
+from .capture import Program, Test, capture, descendants, name_of, traced
 from .derivation import Derivation, derive
 from .errors import LENGTH, TooLong, refused, refused_at
 from .layout import RULES as MOVES
@@ -52,7 +53,21 @@ def derive_for_all_lengths(module: nn.Module, signature: Signature, limit: int) 
         waiting &= ~inside
         if len(regions) > _MOST_REGIONS and branch:
             raise branch.refusal()
-    return _agreed([(program, inside, test or branch) for program, inside, test in regions], limit)
+    derived = _agreed([(program, inside, test or branch) for program, inside, test in regions], limit)
+    if derived.program.picks:
+        _check_skipping(module, signature, derived)
+    return derived
+
+
+def _check_skipping(module: nn.Module, signature: Signature, derived: Derivation) -> None:
+    """Whether a mask picks any token depends on later ones, so the answer must change nothing."""
+    length, limit = derived.program.length, derived.terms.limit
+    with suppress(InputError, TooLong):
+        done, skipped = (derive(traced(module, signature, length, x), limit) for x in ("every row in vain", "no row"))
+        if done.digest() == skipped.digest():
+            return
+    cause = "picks tokens, and the model computes something else where it picks none, which depends on later tokens"
+    raise refused(cause, derived.program.picks[0])
 
 
 def _within_first_run(waiting: np.ndarray) -> int:

@@ -36,6 +36,7 @@ _SPELLED: dict[str, Callable[..., ir.Value]] = {
     "ne": lambda op, a, b: op("Not", op("Equal", a, b)),
     "rsqrt": lambda op, x: op("Reciprocal", op("Sqrt", x)),
     "log1p": lambda op, x: op("Log", op("Add", x, _ONE)),
+    "erfc": lambda op, x: op("Sub", _ONE, op("Erf", x)),
     "expm1": lambda op, x: op("Sub", op("Exp", x), _ONE),
     "exp2": lambda op, x: op("Pow", np.float32(2), x),
     "log2": lambda op, x: op("Div", op("Log", x), np.float32(math.log(2))),

@@ -52,6 +52,10 @@ def joined(parts: list[tuple[Witness, Tensor]]) -> Tensor:
     return _columns(rows, np.argsort([at for witness, _ in parts for at in witness.at]).tolist())
 
 
+def _first_row(rows: Tensor) -> Tensor:
+    return F.pad(rows[:1], (0, 0, 0, len(rows) - 1))
+
+
 def _columns(rows: Tensor, columns: list[int]) -> Tensor:
     return rows if columns == list(range(rows.shape[1])) else rows[:, columns]
 
@@ -267,9 +271,10 @@ class Plan:
             if whole and not flow.cells.is_complex() and bool(torch.isin(wanted, flow.cells.contiguous()).all()):
                 ordered, places = flow.cells.flatten().sort()
                 return Witness(node, flow, places[torch.searchsorted(ordered, wanted)].tolist(), at)
-        if term.kind not in ("cast", "logical_not") or term.compute is None:
+        step = _first_row if "first" in term.data else term.compute if term.kind in ("cast", "logical_not") else None
+        if step is None:
             return None
         cells = term.args[0][local]
         owner = self.terms.only(cells)
         inner = None if owner is None else self._witness(owner, cells - owner.base, at)
-        return inner and replace(inner, steps=(*inner.steps, term.compute))
+        return inner and replace(inner, steps=(*inner.steps, step))

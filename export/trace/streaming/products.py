@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import attention
-from .arithmetic import linear, pointwise
+from .arithmetic import linear, pointwise, weighted_taps
 from .elementwise import broadcast, rank
 from .errors import Refusal
 from .flows import MIXES, Context, Flow, Value
@@ -21,12 +21,14 @@ def apply_linear(context: Context, x: Value, weight: Value, bias: Value | None =
     if isinstance(weight, Tensor) and weight.dim() == 2 and not isinstance(bias, Flow):
         return over(context, [x], -1, True, partial(linear, context.terms, weight=weight, bias=bias), "projects")
     if rank(weight) > 1:
-        weight = weight.mT if isinstance(weight, Tensor) else transposed(weight)
+        weight = transposed(weight)
     product = matmul(context, x, weight)
     return product if bias is None else broadcast(context, partial(pointwise, context.terms, "add"), [product, bias])
 
 
-def transposed(x: Flow) -> Flow:
+def transposed(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return x.mT
     last = rank(x) - 1
     places = {last: last - 1, last - 1: last}
     return x.moved(lambda cells: cells.mT, [axis._replace(dim=places.get(axis.dim, axis.dim)) for axis in x.axes])
@@ -80,6 +82,11 @@ def matmul(context: Context, a: Value, b: Value) -> Flow:
     def compute(x: Cells, y: Cells) -> Cells:
         batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
         args = [z.expand(*batch, *z.shape[-2:]).reshape(-1, *z.shape[-2:]) for z in (x, y)]
+        if x.shape[-2] == y.shape[-1] == 1:
+            rows = [z.flatten(1) for z in args]
+            for pair in (rows, rows[::-1]):
+                if (taps := weighted_taps(terms, *pair)) is not None:
+                    return taps.reshape(*batch, 1, 1)
         term = Term("matmul", args, context.result.dtype, {}, torch.matmul)
         return terms.add(term, (*batch, x.shape[-2], y.shape[-1]), "matmul")
 
@@ -101,8 +108,8 @@ def scaled_dot_product_attention(
     terms = context.terms
     if dropout:
         raise Refusal("applies dropout in evaluation mode; pass dropout_p=0 unless the module is training")
-    if not all(isinstance(x, Flow) for x in (q, k, v)):
-        raise Refusal("attends with constant queries, keys or values, which has no rule")
+    if not isinstance(q, Flow) or (not (isinstance(k, Flow) and isinstance(v, Flow)) and (causal or enable_gqa)):
+        raise Refusal("attends with constant queries, or causally to constant keys, which has no rule")
     if enable_gqa:
         k, v = (
             x.moved(lambda cells: cells.repeat_interleave(q.cells.shape[-3] // cells.shape[-3], -3), x.axes)

@@ -16,6 +16,7 @@ from ..preparing import fresh_copy
 from ..tracing import evaluating
 
 _SOURCE, _TARGET = re.compile(r"src|source|enc|mem"), re.compile(r"tgt|trg|target|dec")
+_ROUNDING, _CLEAR = 1e-4, 1e-2
 _LABELS = re.compile(r"targets?|labels?|y|tgt_?(out|y)")
 
 
@@ -40,17 +41,18 @@ class Signature:
         """The target's name, then the source's."""
         self.paired, self._time = len(ids) == 2, -1
         self._makers = {name: self._maker(name, x) for name, x in tensors.items()}
-        self._output = self._logits_name(module, tensors)
-        if tensors[self._ids[0]].dim() == 2 and not self._remembers(module):
+        self._output, self._transposed = self._logits_name(module, tensors)
+        if tensors[self._ids[0]].dim() == 2 and (along_rows := self._context_effect(module)) < _CLEAR:
             self._time = 0
-            self._time = 0 if self._remembers(module) else -1
+            self._time = 0 if self._context_effect(module) > max(along_rows, _ROUNDING) else -1
         self.first_id = int(tensors[self._ids[0]].flatten()[0])
         self.length = tensors[self._ids[0]].shape[self._time]
 
     def logits(self, module: nn.Module, rows: list[Tensor]) -> Tensor:
-        """`rows` has the target's ids and any source's, each [1, length]. The result is as the module shapes it."""
+        """`rows` has the target's ids and any source's, each [1, length]. The vocabulary is the result's last axis."""
         tensors = {name: make(rows) for name, make in self._makers.items()}
-        return named_outputs(self._arguments.call(module, tensors), ())[0][self._output]
+        logits = named_outputs(self._arguments.call(module, tensors), ())[0][self._output]
+        return logits.mT if self._transposed else logits
 
     def run(self, module: nn.Module, rows: list[Tensor]) -> Tensor:
         """The same, eagerly and on a new copy, as some modules keep a mask from their last call."""
@@ -89,7 +91,8 @@ class Signature:
             "leave it out of example_inputs, or wrap the model in a module that supplies it"
         )
 
-    def _logits_name(self, module: nn.Module, tensors: dict[str, Tensor]) -> str:
+    def _logits_name(self, module: nn.Module, tensors: dict[str, Tensor]) -> tuple[str, bool]:
+        """And whether they are [batch, vocabulary, length], as `cross_entropy` takes them."""
         try:
             with evaluating(copy := fresh_copy(module)), shared_caches_opened(copy):
                 outputs = named_outputs(self._arguments.call(copy, tensors), ())[0]
@@ -102,19 +105,23 @@ class Signature:
         found = [name for name, x in outputs.items() if x.is_floating_point() and x.dim() >= 2]
         if not found:
             raise InputError("to generate, the module must return logits [batch, length, vocabulary]")
-        return next((name for name in found if "logits" in name), found[0])
+        table = next((x for x in module.modules() if isinstance(x, nn.Embedding)), None)
+        size, ids = table and table.num_embeddings, tensors[self._ids[0]]
+        name = max(found, key=lambda name: (size in outputs[name].shape[1:], "logits" in name))
+        return name, outputs[name].shape == (len(ids), size, ids.shape[-1]) and size != ids.shape[-1]
 
-    def _remembers(self, module: nn.Module) -> bool:
-        """Whether earlier tokens reach the last one's logits. Along the batch axis they would not."""
+    def _context_effect(self, module: nn.Module) -> float:
+        """How much a token's logits change when others come before it. Along the batch axis that is only rounding."""
         example = self._arguments.tensors[self._ids[0]]
-        earlier, last = max(example.shape[self._time] - 1, 1), max(int(example.max()), 2)  # Small ids may be padding.
+        token = max(int(example.max()), 2)  # Small ids may be padding.
+        others, source = [token - 1] * max(example.shape[self._time] - 1, 1), [torch.tensor([[token, token]])]
         with suppress(Exception):  # the user's code can raise anything
-            source = [torch.tensor([[last, last]])] * self.paired
-            rows = ([torch.tensor([[first] * earlier + [last]]), *source] for first in (last - 1, last))
-            return not torch.equal(*(self.run(module, row).flatten(0, -2)[-1].nan_to_num() for row in rows))
-        return False
+            rows = ([torch.tensor([ids]), *source * self.paired] for ids in ([*others, token], [token, *others]))
+            late, early = (self.run(module, row).flatten(0, -2).nan_to_num(0, 0, 0) for row in rows)
+            return float((late[-1] - early[0]).abs().max() / late.std())
+        return -1.0
 
 
 def _holds_ids(name: str, x: Tensor) -> bool:
     whole = not x.is_floating_point() and x.dtype != torch.bool and x.dim() in (1, 2)
-    return whole and not re.search(r"mask|padding|^pos|position|type|len", name)
+    return whole and not re.search(r"mask|padding|(^|_)pos|position|type|len", name)

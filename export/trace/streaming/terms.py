@@ -63,6 +63,8 @@ class Terms:
     def __init__(self, limit: int) -> None:
         self.limit, self.all = limit, list[Term]()
         self.node: Node | None = None
+        self.rolled = False
+        """Whether any term holds what a roll brought to the front."""
         self._bases = torch.zeros(0, dtype=torch.int64)
         self._known: dict[Hashable, Term] = {}
 

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from .arithmetic import linear, pointwise
 from .errors import AHEAD, LENGTH, Refusal, TooLong
-from .flows import MIXES, Axis, Context, Flow, Size, Value
+from .flows import MIXES, PICKED, Axis, Context, Flow, Size, Value
 from .terms import Cells, Term
-from .windows import delayed, history, window
+from .windows import delayed, history, padded_window
 
 ROLLS = f"{AHEAD}: it rolls the time axis, which brings the last tokens to the front (pad on the left and cut instead)"
 _STRIDES = "steps over tokens, so its results do not follow the tokens one by one"
@@ -24,6 +24,8 @@ _STRIDES = "steps over tokens, so its results do not follow the tokens one by on
 
 def _plain(x: Flow, dim: int) -> Axis:
     axis = x.axis_at(dim)
+    if x.picked:
+        raise Refusal(PICKED)
     if axis is None or len(x.axes) != 1 or x.cells.shape[dim] != 1 or x.rows != "all":
         raise Refusal(MIXES)
     return axis
@@ -108,6 +110,18 @@ def padded(context: Context, x: Flow, dim: int, left: int, right: int, filling: 
     return _appended(context, x, right) if right > 0 else x
 
 
+def replicated(context: Context, x: Flow, dim: int, left: int, right: int) -> Flow:
+    """Padded with its own first and last rows."""
+    _plain(x, dim)
+    if min(x.lead, left, right) < 0:
+        raise Refusal(f"{AHEAD}, or may: it repeats the first row of a sequence that was cut")
+    first, terms = x.head[0] if x.head else x.cells, context.terms
+    if not terms.is_dynamic(first):
+        first = terms.constant(terms.values(first, (torch.tensor(0),)))
+    x = _prepended(context, x, [first] * left)
+    return _appended(context, x, right) if right else x
+
+
 def _appended(context: Context, x: Flow, rows: int) -> Flow:
     x = context.settled(x)
     return replace(x, tail=x.tail + rows, blame=context.node)
@@ -129,11 +143,13 @@ def _starting_with(context: Context, first: Cells, count: int, rest: Cells) -> C
 
 
 def roll(context: Context, x: Flow, dim: int, steps: Any) -> Flow:
-    """A shift, if the first rows are overwritten before anything reads them."""
+    """A shift, if the first rows are overwritten or masked before anything reads them."""
+    if isinstance(steps, int) and not steps:
+        return x
     if not isinstance(steps, int) or not 0 < steps < context.limit or len(x.axes) != 1:
         raise Refusal(ROLLS)
     _plain(x, dim)
-    x = context.exact(x)
+    x, context.terms.rolled = context.exact(x), True
     term = Term("rolled", [], context.result.dtype, {"rows": steps}, axes=1, dynamic=True, refusal=ROLLS)
     shifted = delayed(context.terms, x.cells, (), steps)
     return replace(x, cells=_starting_with(context, context.terms.add(term, x.cells.shape), steps, shifted))
@@ -142,6 +158,8 @@ def roll(context: Context, x: Flow, dim: int, steps: Any) -> Flow:
 def join(context: Context, parts: Sequence[Value], dim: int) -> Flow:
     """Constants or the first tokens, then the sequence, then anything."""
     streams = [index for index, x in enumerate(parts) if isinstance(x, Flow) and x.rows == "all"]
+    if any(isinstance(x, Flow) and len(x.axes) > 1 for x in parts):
+        raise Refusal("adds scores that belong to no token, as attention sinks do, which has no rule")
     if len(streams) != 1:
         raise Refusal("joins several sequences along time")
     result = parts[streams[0]]
@@ -150,6 +168,9 @@ def join(context: Context, parts: Sequence[Value], dim: int) -> Flow:
     for x in reversed(parts[: streams[0]]):
         if isinstance(x, Tensor):
             result = _prepended(context, result, [context.terms.constant(row) for row in x.split(1, dim)])
+            continue
+        if x.rows == 1 and result.lead >= 0 and (result.tail >= 0 or x.cells.shape[dim] > 1):
+            result = _prepended(context, result, list(x.cells.split(1, dim)))
             continue
         result = result if x.rows == -result.lead else context.settled(result)
         if x.rows != -result.lead:
@@ -185,8 +206,7 @@ def _windowed(context: Context, x: Flow, channels: Any, weight: Tensor, bias: Te
     """A valid convolution. `channels` puts a row's cells in the order that `weight` expects, and the result is flat."""
     terms, reach, late = context.terms, weight.shape[2] - 1, max(-x.tail, 0)
     inputs, rows = channels(x.cells), [channels(row) for row in x.head]
-    initial = history(terms, rows, reach + late, len(inputs))
-    cells, lead, head = window(terms, inputs, F.pad(weight, (0, late)), bias, initial), x.lead - reach - late, []
+    cells, lead, head = padded_window(terms, inputs, rows, F.pad(weight, (0, late)), bias), x.lead - reach - late, []
     if lead > 0:
         padding = history(terms, rows, len(rows), len(inputs)).T[None]
         values = F.conv1d(padding, weight, bias, groups=len(inputs) // weight.shape[1])[0].T
@@ -220,6 +240,8 @@ def convolution(
     if not isinstance(x, Flow) or isinstance(weight, Flow) or isinstance(bias, Flow) or transposed:
         raise Refusal("has a transposed convolution, or one whose taps depend on the input, which has no rule")
     stride, padding, dilation = ((list(values) * 3)[: weight.dim() - 2] for values in (stride, padding, dilation))
+    if len(x.axes) > 1:
+        raise Refusal("convolves attention scores, as talking heads do, which has no rule")
     along = x.axes[0].dim - 2 if len(x.axes) == 1 else -1
     others = [index for index in range(weight.dim() - 2) if index != along]
     if along < 0 or any(weight.shape[2 + index] * stride[index] != 1 or padding[index] for index in others):
@@ -230,6 +252,8 @@ def convolution(
     if spacing > 1:
         taps = F.pad(taps[..., None], (0, spacing - 1)).flatten(2)[..., : 1 - spacing]
     x = padded(context, x, along + 2, padding[along], padding[along], context.terms.constant(0.0))
+    while x.tail > 0 and taps.shape[2] > 1 and not taps[..., -1].any():  # A kernel whose later taps are masked.
+        taps, x = taps[..., :-1], replace(x, tail=x.tail - 1, blame=x.blame if x.tail > 1 else None)
     # Whatever stands on the other axes, such as heads that share their taps, becomes more channels.
     rest = x.cells.movedim(1, -1).shape[:-1]
     if rest.numel() > 1:

@@ -4,7 +4,7 @@ A shift is a convolution with one tap. Sums of scaled shifts of the same channel
 `x + conv(x)`, or `unfold` with a product and a sum, needs one state and one grouped Conv.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .errors import Refusal
-from .terms import Cells, Term, Terms
+from .terms import Cells, Term, Terms, content
 
 _DEPTH = 5
 
@@ -29,6 +29,34 @@ def window(terms: Terms, x: Cells, weight: Tensor, bias: Tensor | None, initial:
         return x
     data = {"weight": weight, "bias": bias, "initial": initial, "groups": groups}
     return terms.add(Term("window", [x], torch.float32, data), [len(weight)])
+
+
+def padded_window(terms: Terms, x: Cells, head: Sequence[Cells], weight: Tensor, bias: Tensor | None) -> Cells:
+    """A window after the flat rows `head`. What a row of the first token's values adds is a window over that token."""
+    rows, own = head[max(len(head) + 1 - weight.shape[2], 0) :], dict[Hashable, tuple[Cells, Tensor]]()
+    constants = [terms.constant(0.0).expand(len(x)) if terms.is_dynamic(row) else row for row in rows]
+    result = window(terms, x, weight, bias, history(terms, constants, weight.shape[2] - 1, len(x)))
+    for distance, row in enumerate(reversed(rows), 1):
+        if terms.is_dynamic(row):
+            own.setdefault(content(row), (row, torch.zeros_like(weight)))[1][..., distance:] += weight[..., :-distance]
+    for row, taps in own.values():
+        start = terms.table((torch.arange(terms.limit) == 0).float()).expand(len(row))
+        first = terms.add(Term("mul", [row, start], torch.float32, {"elementwise": True, "first": True}), [len(row)])
+        early = window(terms, first, taps, None, torch.zeros(weight.shape[2] - 1, len(row)))
+        result = terms.add(Term("add", [result, early], torch.float32, {"elementwise": True}), [len(result)])
+    return result
+
+
+def restarted(terms: Terms, x: Cells, kept: Tensor, filling: float | None) -> Cells | None:
+    """One window for a shift whose first rows are then filled. `kept` [positions, ...] is where they are not."""
+    term = terms.only(x)
+    if filling is None or not term or not _is_depthwise(term) or term.data["bias"] is not None:
+        return None
+    taps, initial = term.data["weight"], term.data["initial"]
+    shift = bool((taps[..., 0] == 1).all()) and not taps[..., 1:].any()
+    if not shift or not bool((kept.movedim(0, -1) == (torch.arange(terms.limit) >= len(initial))).all()):
+        return None
+    return window(terms, term.args[0], taps, None, torch.full_like(initial, filling))[x - term.base]
 
 
 def history(terms: Terms, head: Sequence[Cells], rows: int, channels: int) -> Tensor:
@@ -52,7 +80,7 @@ def delayed(terms: Terms, cells: Cells, head: Sequence[Cells], steps: int) -> Ce
         raise Refusal("shifts complex numbers along time, which has no rule")
     x, dtype = cells.flatten(), terms.owners(cells)[0].dtype
     taps = F.pad(torch.ones(len(x), 1, 1), (0, steps))
-    shifted = window(terms, x, taps, None, history(terms, head, steps, len(x)))
+    shifted = padded_window(terms, x, [row.flatten() for row in head], taps, None)
     if not dtype.is_floating_point:  # Ids pass through the state as floats.
         shifted = terms.add(Term("cast", [shifted], dtype, {"type": dtype}), [len(x)])
     return shifted.reshape(cells.shape)

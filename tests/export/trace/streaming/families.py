@@ -21,6 +21,8 @@ FAMILIES = {
     "t5": {"vocab_size": 61, "d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2}
     | {"decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu"},
     "gemma2": LLAMA | {"sliding_window": 6, "attn_logit_softcapping": 2.0, "_attn_implementation": "eager"},
+    "gemma3_text": LLAMA | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen2": LLAMA,
     "qwen3": LLAMA,
     "mistral": LLAMA | {"sliding_window": 6},
     "mixtral": LLAMA | {"num_local_experts": 4},
@@ -30,6 +32,8 @@ FAMILIES = {
     "bloom": SMALL,
     "falcon": SMALL,
     "phi": SMALL | {"intermediate_size": 48},
+    "phi3": LLAMA,
+    "mpt": SMALL | {"max_seq_len": 48},
     "gpt_neo": SMALL | {"attention_types": [[["global", "local"], 1]], "window_size": 6},
     "gpt_bigcode": SMALL,
     "cohere": LLAMA,

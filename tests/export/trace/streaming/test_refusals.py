@@ -64,11 +64,6 @@ def padding_mask_alone(x):
     return (x @ x.mT).masked_fill(x[:, None, :, 0] == 0, -1e9).softmax(-1) @ x
 
 
-def looped_experts(x):
-    (chosen,) = torch.where(x[0, :, 0] > 0)
-    return x.index_add(1, chosen, x[:, chosen])
-
-
 LEAKS = {
     "mean": (lambda x: TINY * x.mean(1, keepdim=True), "reduces over time"),
     "roll": (lambda x: TINY * x.roll(1, 1), "rolls the time axis"),
@@ -97,8 +92,7 @@ LEAKS = {
     "rolled past the zeros": (rolled_past_the_zeros, "rolls the time axis"),
     "bias by key": (bias_by_key, "no plain padding mask"),
     "padding mask alone": (padding_mask_alone, "lets position"),
-    "replicate padding": (lambda x: F.pad(x.mT, (1, 0), "replicate")[..., :-1].mT, "sequence's own values"),
-    "looped experts": (looped_experts, "loop over experts"),
+    "sorted by value": (lambda x: TINY * x[:, x[0, :, 0].argsort()], "ranks over time"),
     "branch on a number": (lambda x: x if x[0, 0].mean().item() > -5 else -x, "depends on the tokens"),
     "branch on the tokens": (lambda x: x if x[0, 0, 0] > -1e9 else -x, "depends on the tokens"),
 }

@@ -12,7 +12,7 @@ from mdha.runtime import load
 from tests.support.models import ids
 
 from .checks import operators
-from .families import FAMILIES, tiny
+from .families import FAMILIES, LLAMA, tiny
 
 QUICK = ("llama", "lfm2")
 
@@ -43,9 +43,12 @@ def test_an_imported_model_pays_for_no_identity_taps_and_still_takes_counts(tmp_
 
 
 @pytest.mark.slow
-def test_a_state_space_model_is_refused(tmp_path):
-    with pytest.raises(InputError, match="scan"):
-        export(tiny("mamba", num_hidden_layers=1), tmp_path / "bundle", max_length=40)
+@pytest.mark.parametrize(
+    "family, fields, cause", [("mamba", {}, "scan"), ("gpt_oss", LLAMA | {"num_local_experts": 4}, "attention sinks")]
+)
+def test_a_family_without_a_rule_is_refused_with_the_cause(family, fields, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        export(tiny(family, **fields | {"num_hidden_layers": 1}), tmp_path / "bundle", max_length=40)
 
 
 @pytest.mark.slow
