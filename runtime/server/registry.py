@@ -1,7 +1,9 @@
 """The models that a server holds, by name, and replacing them while it serves."""
 
+import ctypes
 import gc
 import os
+import sys
 import threading
 import time
 import weakref
@@ -94,6 +96,8 @@ class Registry:
         log("unloaded", **worker.facts)
         del worker
         gc.collect()  # Closing freed the weights and state. Finished requests' cycles still reach the tokenizer.
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)  # glibc keeps freed pages for each thread, and the next model has other threads.
 
     def _started(self, name: str, bundle: Bundle) -> Worker:
         settings = self.settings
