@@ -31,9 +31,8 @@ def test_train_export_and_generate(cli, tmp_path):
     (tmp_path / "my text.txt").write_text("one two three\n" * 100, "utf-16", newline="\r\n")
     assert "Held-out loss" in cli("train", "my text.txt", "-o", "model", "--steps", 60, "--length", 24).out
     table = cli("export", "model", "-o", "bundle", "--max-length", 32).out
-    assert (
-        "ragged batch" in table and "/ 2.0e-04" in table and table.endswith("parity passed in fp32 on canonical, cpu\n")
-    )
+    assert "ragged batch" in table and "/ 2.0e-04" in table
+    assert table.splitlines()[-1].startswith("parity passed in fp32 on canonical, cpu, against the module's own")
     printed = cli("generate", "bundle", "--prompt", "one two", "--max-tokens", 10)
     assert printed.out == " three\none\n" and printed.err.startswith("auto chose the")
 
