@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -145,7 +146,7 @@ def _replaced(chosen: dict[Matrix, _Choice]) -> dict[Key, np.ndarray]:
 
 def _notes(matrices: list[Matrix], chosen: dict[Matrix, _Choice], widened: list[Matrix], scheme: Scheme) -> list[str]:
     def names(which: list[Matrix]) -> str:
-        return ", ".join(matrix.name.removesuffix(".weight") for matrix in matrices if matrix in which)
+        return _by_layer([matrix.name.removesuffix(".weight") for matrix in matrices if matrix in which])
 
     counts = Counter(chosen[matrix].weights.format.kind if matrix in chosen else "float" for matrix in matrices)
     notes = ["weight matrices: " + (", ".join(f"{count} in {name}" for name, count in counts.items()) or "none found")]
@@ -159,6 +160,18 @@ def _notes(matrices: list[Matrix], chosen: dict[Matrix, _Choice], widened: list[
     if widened:
         notes.append(f"kept wider, by measurement: {names(widened)}")
     return notes
+
+
+def _by_layer(names: list[str]) -> str:
+    """h.0.down and h.2.down -> h.{0,2}.down."""
+    layers: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for name in names:
+        start, number, end = [*re.split(r"(?<=\.)(\d+)(?=\.)", name, maxsplit=1), "", ""][:3]
+        layers[start, end].append(number)
+    return ", ".join(
+        start + (numbers[0] if len(numbers) == 1 else "{" + ",".join(numbers) + "}") + end
+        for (start, end), numbers in layers.items()
+    )
 
 
 def _write(matrix: Matrix, choice: _Choice) -> None:

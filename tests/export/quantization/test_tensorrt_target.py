@@ -97,7 +97,7 @@ def test_it_builds_with_fused_attention_and_passes_its_replay(made, prepare, nam
 def test_a_width_that_no_group_divides_stays_fp16_and_is_reported(made):
     notes = "\n".join(made("derived nanoGPT", "int4").report.notes)
     assert "33% of the weights outside lookup tables are in int4" in notes
-    assert all(f"h.1.{name}" in notes for name in ("c_attn", "c_proj", "c_fc")) and "h.1.down" not in notes
+    assert "h.{0,1}.c_attn, h.{0,1}.c_proj, h.{0,1}.c_fc" in notes and "down" not in notes
 
 
 def test_late_positions_are_calibrated(tmp_path):
