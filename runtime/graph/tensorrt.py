@@ -7,7 +7,7 @@ from mdha.plugins.causal_conv import NAME, NAMESPACE
 
 from .accumulation import sum_in_fp32
 from .composites import DOMAIN, expand, lift
-from .editing import Builder, add_weight, array_of, attributes_of, inputs_of, nodes_of
+from .editing import Builder, add_weight, array_of, attributes_of, inputs_of, made_by, nodes_of
 from .in_place import Reading, attend_in_place, drop_unread_inputs
 from .shortlist import add_shortlist
 
@@ -23,6 +23,7 @@ def lower_for_tensorrt(
     direct = attend_in_place(model, lambda x: x.dtype in _HALF, _attend) if fused_attention and in_place else 0
     expand(model)
     sum_in_fp32(model)
+    count_in_fp32(model)
     sites |= {"fused attentions": direct + mark_attentions(model, fused_attention), "attentions in place": direct}
     if vocab_size:
         add_shortlist(model, vocab_size)
@@ -36,6 +37,17 @@ def _attend(op: Builder, reading: Reading, qkv: list[ir.Value], mask: ir.Value |
     q = op("Mul", q, np.array(reading.settings["scale"], reading.dtype.numpy()))
     kind = {"causal_kind": "lower_right"} if reading.causal else {}
     return op("TRT_Attention", q, *caches, mask, None, op("Cast", lengths, to=ir.DataType.INT32), **kind)
+
+
+def count_in_fp32(model: ir.Model) -> None:
+    """TensorRT documents CumSum only for floats, which count a mask's places exactly up to 2**24."""
+    for node in nodes_of(model, "CumSum"):
+        x, axis = inputs_of(node)
+        cast = made_by(x, "Cast")
+        if cast and inputs_of(cast)[0].dtype == ir.DataType.BOOL and x.dtype in (ir.DataType.INT32, ir.DataType.INT64):
+            op = Builder()
+            counts = op("CumSum", op("Cast", inputs_of(cast)[0], to=ir.DataType.FLOAT), axis, **node.attributes)
+            op.replace(node, [op("Cast", counts, to=x.dtype)])
 
 
 def mark_attentions(model: ir.Model, fused: bool) -> int:

@@ -12,6 +12,7 @@ from mdha.export import build
 from mdha.export.tensorrt.contract import check_contract, departures
 from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.graph.editing import Builder, nodes_of
+from tests.support import models
 from tests.support.bundles import copied, edited
 
 T = ir.DataType
@@ -130,6 +131,11 @@ def test_the_target_is_advised_only_to_a_bundle_that_lacks_it():
 def test_our_own_graph_is_within_the_contract(tiny):
     assert check_contract(open_bundle(tiny.path), plugin=False) == []
     assert check_contract(open_bundle(tiny.path), plugin=True) == []
+
+
+def test_so_is_an_encoders_count_of_positions(exported):
+    bundle = open_bundle(exported("one-layer encoder", lambda: models.encoder(layers=1)).path)
+    assert list(nodes_of(bundle.read_graph("model"), "CumSum")) and check_contract(bundle, plugin=False) == []
 
 
 def test_a_released_int8_bundle_builds_with_warnings_that_a_reuse_repeats(tmp_path):
