@@ -88,7 +88,7 @@ def shared_caches_opened(module: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for owner in (*classes, *files):
             for name, value in [item for item in vars(owner).items() if not item[0].startswith("__")]:
-                function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
+                function: Any = value.__func__ if isinstance(value, staticmethod | classmethod) else value
                 if hasattr(type(function), "cache_info"):
                     uncached = function.__wrapped__ if function is value else type(value)(function.__wrapped__)
                     stack.enter_context(patch.object(owner, name, uncached))

@@ -169,7 +169,7 @@ class GeneratorAdapter(Adapter):
     def _logits(self, row: Row) -> Tensor:
         forward, size = partial(self._forward, row.source), len(self._plan.derived.logits)
         if self._plan.derived.last_only:
-            return torch.cat([forward(row.tokens[: position + 1]) for position in row.scored])
+            return torch.cat([in_pieces(partial(forward, row.tokens[: at + 1]), at + 1) for at in row.scored])
         return logits_at(forward, self._long_enough(row.tokens[:-1]), row.scored, size)
 
     def _forward(self, source: list[int] | None, tokens: list[int]) -> Tensor:

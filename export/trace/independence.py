@@ -122,7 +122,8 @@ class _Follower:
         return any(hasattr(x, "node") and self.size(x).has(self.batch) for x in values)
 
     def _through(self, node: fx.Node, rows: Mapping[fx.Node, Any]) -> Any:
-        name, result = name_of(node), node.meta.get("val")
+        name = name_of(node)
+        result: Any = node.meta.get("val")
         operands = {x: rows[x] for x in node.all_input_nodes if rows.get(x) is not None}
         if any(x is _MIXED or isinstance(x, list) for x in operands.values()):
             raise _Mixed
@@ -131,8 +132,8 @@ class _Follower:
                 raise _Mixed
             return None
         schema = node.target._schema.arguments
-        args = {x.name: x.default_value for x in schema} | dict(zip((x.name for x in schema), node.args, strict=False))
-        args |= node.kwargs
+        args: dict[str, Any] = {x.name: x.default_value for x in schema}
+        args |= dict(zip(args, node.args, strict=False)) | dict(node.kwargs)
         counted = {key for key, x in args.items() if key not in _SIZE_ARGUMENTS and self._counts_rows(x)}
         if name == "arange" and counted == {"end"} and not args.get("start") and args.get("step", 1) == 1:
             return _Rows(self.axis(result), numbers=True) if self._is_batch(args["end"]) else _MIXED
@@ -219,7 +220,7 @@ def _keeps_apart(node: fx.Node, args: dict[str, Any], operands: dict[fx.Node, _R
         if name not in _ALONG_DIMS and len(operands) != (1 if name == "index_select" else len(tensors)):
             return False
         dims = [dims] if isinstance(dims, int) else dims
-        return bool(dims) and not any(dim in (operands[x].axis, from_end[x]) for x in operands for dim in dims)
+        return bool(dims) and not any(dim in (operands[x].axis, from_end[x]) for x in operands for dim in dims or ())
     if name in _PER_SAMPLE:
         return [*operands] == [first] and operands[first].axis == 0 and not args.get("training")
     match name:
@@ -239,7 +240,7 @@ def _keeps_apart(node: fx.Node, args: dict[str, Any], operands: dict[fx.Node, _R
             wanted = dict.fromkeys(tree_leaves(args["hx"]), 1) | {first: 0 if args.get("batch_first") else 1}
             return "batch_first" in args and {x: found.axis for x, found in operands.items()} == wanted
         case "baddbmm" | "addmm" | "linear" if (
-            from_end.get(args.get("mat1", args.get("batch1", args.get("input")))) == -1
+            from_end.get(args.get("mat1", args.get("batch1", args.get("input", first)))) == -1
         ):
             return False  # The batch is summed over, although the bias may bring it back.
     return name in _ELEMENTWISE or torch.Tag.pointwise in getattr(node.target, "tags", ())

@@ -1,6 +1,7 @@
 """One graph out of several, with `If` nodes that choose by the inputs' shapes."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -41,8 +42,8 @@ def joined(branches: Branches) -> ir.Model:
     rest = _subgraph(main, graph, "branch_0")
     for number, branch in enumerate(others, 1):
         regions = [[evaluate(x.expr, sizes, op) for x in region.conditions] for region in branch.regions]
-        inside = [functools.reduce(functools.partial(op, "And"), tests, np.True_) for tests in regions]
-        chosen = functools.reduce(functools.partial(op, "Or"), inside, np.False_)
+        inside = [functools.reduce(functools.partial(op, "And"), [np.True_, *tests]) for tests in regions]
+        chosen: Any = functools.reduce(functools.partial(op, "Or"), [np.False_, *inside])
         arms = {"then_branch": _subgraph(branch, graph, f"branch_{number}"), "else_branch": rest}
         last = branch is others[-1]
         outputs = results if last else [ir.Value(name=f"choice_{number}/{x.name}", type=x.type) for x in results]

@@ -104,7 +104,9 @@ def _generator(model: nn.Module, pretrained: Pretrained | None, options: Options
     if options.example_inputs is not None and not options.task:
         return None
     if isinstance(model, LanguageModel):
-        example = {"source": ids, "tokens": ids} if isinstance(model, EncoderDecoder) else {"tokens": ids}
+        example: dict[str, Any] = (
+            {"source": ids, "tokens": ids} if isinstance(model, EncoderDecoder) else {"tokens": ids}
+        )
         config = model.config.model_dump(mode="json")
         found = Generator(
             model,

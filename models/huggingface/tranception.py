@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from tokenizers import decoders
 from torch import Tensor
 
 from mdha.errors import InputError
@@ -58,7 +59,9 @@ def from_tranception(repository: Repository) -> Decoder:
         taps[f"{name}.weight"], taps[f"{name}.bias"] = _taps(tensors, layer, config)
     assembled(model, gpt2_tensors(tensors) | taps)
     if file := repository.file("tokenizer.json"):
-        model.tokenizer = read_tokenizer(file)
+        tokenizer = read_tokenizer(file)
+        tokenizer.decoder = tokenizer.decoder or decoders.Fuse()  # Without one, residues would be joined by spaces.
+        model.tokenizer = tokenizer
     model._origin = Origin("Tranception", ("no retrieval from an alignment",))
     return model
 

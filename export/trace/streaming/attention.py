@@ -129,8 +129,8 @@ def _added(terms: Terms, kind: str, parts: list[_Scores]) -> _Scores | None:
         if first.q is None or first.k is None:
             first, second = second, first
         elif kind == "add" and not first.softcap + second.softcap and not first.gates + second.gates:
-            q = pointwise(terms, "mul", second.q, second.scale / first.scale)
-            first.q, first.k = torch.cat([first.q, q], 1), torch.cat([first.k, second.k], 1)
+            first.k = torch.cat([first.k, second.k], 1)
+            first.q = torch.cat([first.q, pointwise(terms, "mul", second.q, second.scale / first.scale)], 1)
         else:
             return None
     if kind == "sub":

@@ -17,7 +17,8 @@ from .every_length import Tabulator
 from .flows import MIXES, Axis, Context, Flow
 from .terms import Cells, Term, Terms, content
 
-_RULES = layout.RULES | time_axis.RULES | elementwise.RULES | reductions.RULES | products.RULES | indexing.RULES
+_RULES: dict[str, Any] = layout.RULES | time_axis.RULES | elementwise.RULES | reductions.RULES | products.RULES
+_RULES |= indexing.RULES
 _TAKE_SIZES = {*layout.RULES, "index_select", "native_group_norm"}
 _FLEX = "uses flex_attention, which has no rule (give scaled_dot_product_attention the same mask instead)"
 _SHAPES = {"sym_size", *BY_SHAPE}

@@ -36,8 +36,8 @@ def indexed(context: Context, x: Value, indices: Sequence[Value | None]) -> Any:
     if isinstance(x, Flow) and len(dims) == 1 and x.axis_at(dims[0]) and isinstance(given[0], Tensor):
         if given[0].tolist() not in ([-1], [0]):
             raise Refusal(f"{AHEAD}: it takes the tokens at fixed places")
-        place = int(given[0])
-        return time_axis.cut(context, x, dims[0], place, place + 1 or None, 1, True)
+        row = int(given[0])
+        return time_axis.cut(context, x, dims[0], row, row + 1 or None, 1, True)
     if any(isinstance(index, Tensor) and index.dtype == torch.bool for index in given):
         raise Refusal("indexes with a boolean mask, which has no rule")
     most = max(map(rank, given))

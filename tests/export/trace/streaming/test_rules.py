@@ -177,11 +177,22 @@ def test_a_long_case_with_a_wide_vocabulary_never_holds_all_its_logits(monkeypat
 
 
 @pytest.mark.slow
-def test_32768_by_128000_exports_within_2_gb(tmp_path):
+@pytest.mark.parametrize(
+    "model",
+    [
+        "decoder(layers=1, vocab_size=128000, max_length=32768)",
+        "tiny('llama', num_hidden_layers=1, vocab_size=128000, max_position_embeddings=32768)",
+    ],
+    ids=["ours", "with a mask in its trace"],
+)
+def test_32768_by_128000_exports_within_2_gb(model, tmp_path):
     script = (
-        "import resource, sys; from mdha.export import export; from tests.support.models import decoder\n"
-        "export(decoder(layers=1, vocab_size=128000, max_length=32768), sys.argv[1], max_length=32768)\n"
+        "import resource, sys; resource.setrlimit(resource.RLIMIT_DATA, (6 * 10**9,) * 2)\n"
+        "from mdha.export import export; from tests.support.models import decoder\n"
+        "from tests.export.trace.streaming.families import tiny\n"
+        f"export({model}, sys.argv[1], max_length=32768)\n"
         "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
     )
     result = subprocess.run([sys.executable, "-c", script, tmp_path / "b"], capture_output=True, text=True)
-    assert int(result.stdout) * 1024 < 2e9, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) * 1024 < 2e9
