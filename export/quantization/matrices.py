@@ -8,6 +8,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from mdha.runtime.bundle.manifest import StageSpec
 from mdha.runtime.graph.editing import Builder, add_weight, array_of, attributes_of, inputs_of, nodes_of, only_consumer
 
 from .calibration import Key
@@ -73,6 +74,15 @@ def split_gemms(model: ir.Model) -> None:
 
 def find_matrices(models: dict[str, ir.Model]) -> list[Matrix]:
     return [matrix for graph, model in models.items() for matrix in _matrices_in(graph, model)]
+
+
+def first_layer(matrices: list[Matrix], stages: list[StageSpec]) -> list[Matrix]:
+    """Those that are multiplied by before the first layer's last stage is reached."""
+    ends = {stage.name for stage in stages if stage.layer == 0}
+    nodes = next((list(x.value.graph or ()) for x in matrices if x.graph == "model"), [])
+    last = max((index for index, node in enumerate(nodes) if any(x.name in ends for x in node.outputs)), default=-1)
+    early = set(nodes[: last + 1])
+    return [matrix for matrix in matrices if matrix.products and early.issuperset(matrix.products)]
 
 
 def _matrices_in(graph: str, model: ir.Model) -> list[Matrix]:

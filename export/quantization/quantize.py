@@ -21,9 +21,12 @@ from .activations import InputRounding, input_scale, searched_smoothing
 from .calibration import Key, Loss, Moments, Trial
 from .formats import Scheme
 from .gptq import Format, Rounded, round_matrix
-from .matrices import Matrix
+from .matrices import Matrix, first_layer
 
 _LEAST = 1e-12
+# Every later layer amplifies the first one's error, above all after an unusual first token, which a mean hardly shows.
+# So int4 spares it, where it holds no more than this share of the weights.
+_MOST_SPARED = 1 / 16
 _LONGEST_STRIDE = Loss(math.inf, 1.3)  # A worst case does not shrink in proportion, so it is measured again often.
 
 
@@ -37,7 +40,7 @@ class _Choice:
 def quantize(
     bundle: Bundle,
     matrices: list[Matrix],
-    moments: dict[Key, Loss, Moments],
+    moments: dict[Key, Moments],
     held_out: list[Case],
     budget: Loss,
     progress: Progress,
@@ -56,9 +59,12 @@ def quantize(
             (choice.wider[0].bytes if choice.wider else scheme.float_bytes) - choice.weights.format.bytes
         )
 
+    spared = first_layer(matrices, bundle.manifest.stages) if scheme.precision == "int4" else []
+    if sum(x.size for x in spared) > _MOST_SPARED * sum(x.size for x in matrices if not x.lookups):
+        spared = []
     for done, matrix in enumerate(matrices):
         progress("Rounding weights", done, len(matrices))
-        choose(matrix, scheme.formats(matrix))
+        choose(matrix, [x for x in scheme.formats(matrix) if x.kind != "int4" or matrix not in spared])
     costs: dict[Matrix, np.ndarray] = {}
     widened: list[Matrix] = []
     with closing(_trial(bundle, held_out, chosen)) as trial:
@@ -79,6 +85,8 @@ def quantize(
 
     notes = _notes(matrices, chosen, widened, scheme)
     notes[0] += f"; loss on held-out calibration data {loss.mean:.2g}, budget {budget.mean:.2g}"
+    if spared:
+        notes.append("the first layer is kept wider than int4")
     if math.isfinite(budget.worst):
         notes[0] += f"; at its worst positions {loss.worst**0.5:.2g}, budget {budget.worst**0.5:.2g}"
     for matrix, choice in chosen.items():

@@ -166,3 +166,13 @@ def test_calibration_takes_the_users_text_or_arrays(tmp_path):
     (tmp_path / "ids.txt").write_text("")
     with pytest.raises(InputError, match="no tokens"):
         export(models.decoder(layers=1), tmp_path / "b", "int8", calibration=tmp_path / "ids.txt")
+
+
+def test_int4_spares_the_first_layer_of_a_deep_model_only(reduced, tmp_path):
+    def wide_layers(path):
+        weights = graph_of(path).graph.initializers
+        return [name.split(".")[1] for name, x in weights.items() if x.dtype == T.INT8 and name.startswith("layers")]
+
+    report = export(models.decoder(layers=16, max_length=16), tmp_path / "b", "int4", tolerances={"kl": 1e3})
+    assert wide_layers(tmp_path / "b") == ["0"] * 4 and "the first layer is kept wider than int4" in report.notes
+    assert not any("first layer" in note for note in reduced("int4").report.notes)
