@@ -38,7 +38,7 @@ class Labml(nn.Module):
         return self.generator(self.encoder(self.src_embed(tokens.T), mask)).transpose(0, 1)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [pytest.param(x, marks=[pytest.mark.slow] * (x != "per head")) for x in FORMS])
 def test_each_labml_form_gives_labmls_logits_through_the_runtime(form, tmp_path):
     attention, heads = FORMS[form]
     learned = labml.EmbeddingsWithLearnedPositionalEncoding

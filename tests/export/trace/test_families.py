@@ -23,6 +23,7 @@ FAMILIES = {name: lambda options=options: models.decoder(**options) for name, op
     "vision": lambda: models.vision(activation="gelu"),
     "vision, convolutional": lambda: models.vision(attention="convolutional", kv_stride=2),
 }
+BUILT_ALWAYS = ("llama-like", "alibi, taps on q and v", "encoder, scores", "encoder-decoder", "vision, convolutional")
 
 
 @pytest.fixture
@@ -31,7 +32,9 @@ def family(exported):
 
 
 @pytest.mark.parametrize("backend", ["tensorrt stand-in", pytest.param("tensorrt", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in BUILT_ALWAYS)) for x in FAMILIES]
+)
 def test_it_builds_and_the_engines_network_passes_the_cases(family, prepare, name, backend):
     path = family(name).path
     report = assert_parity(path, backend=prepare(path, backend), threads=1)
@@ -102,6 +105,7 @@ def test_a_source_is_encoded_once_per_request(family, on_backend, monkeypatch):
     assert graphs.count("encoder") == 3
 
 
+@pytest.mark.slow
 def test_a_trained_encoder_decoder_reverses_sequences(tmp_path):
     torch.manual_seed(0)
     sizes = {"width": 32, "heads": 2, "layers": 1, "encoder_layers": 1, "vocab_size": 10, "max_length": 8}

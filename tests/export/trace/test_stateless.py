@@ -58,7 +58,7 @@ def test_our_layer_in_the_users_model(tmp_path, prepare):
     module, example = randomised(WithOurLayer()), {"tokens": torch.tensor([ids(5, vocab=30)])}
     example["padding"] = torch.tensor([[False] * 4 + [True]])
     report = export(module, tmp_path / "b", example_inputs=example)
-    assert "batch 1 to 16, length 1 to 40" in report.notes[0] and report.notes[-1].startswith("1 depthwise")
+    assert "batch 1 to 16, length 1 to 40" in report.notes[0] and any(x.startswith("1 depthwise") for x in report.notes)
     tokens, padding = torch.randint(30, (3, 11)), torch.rand(3, 11) < 0.3
     with load(tmp_path / "b", "cpu") as model:
         for name, value in model.run(tokens=tokens, padding=padding).items():

@@ -82,7 +82,7 @@ def test_a_fault_in_a_lowering_is_located_too(subject, monkeypatch):
     assert (departure.backend, departure.layer, departure.stage) == ("cpu", 2, "feed-forward")
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 3)) for seed in range(1, 21)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 1)) for seed in range(1, 21)])
 def test_clean_exports_raise_no_false_alarm(seed, tmp_path):
     for precision in ("fp32", "int8"):
         assert export(models.decoder(seed, width=64), tmp_path / precision, precision).passed

@@ -51,7 +51,7 @@ def test_each_kind_of_attention_keeps_its_cache_in_place_on_the_fused_kernel(tmp
     assert_parity(tmp_path / "bundle", backend=prepare(tmp_path / "bundle", "cpu with stock kernels"), threads=1)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 2)) for seed in range(24)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 1)) for seed in range(24)])
 def test_random_causal_modules_match_their_full_pass(seed, tmp_path):
     check_layers([*random.Random(seed).sample(list(LAYERS), 3), *["differential"] * (not seed)], tmp_path / "b", seed)
 
