@@ -35,7 +35,8 @@ class _Recording(CanonicalBackend):
         inputs = {name: array.copy() for name, array in arrays.items()}
         inputs |= {bound.name: _copy(bound) for bound in (state.inputs if state else ())}
         outputs = super().run(graph, arrays, state)
-        results = outputs | {bound.name: _copy(bound) for bound in (state.outputs if state else ())}
+        results = {name: array.copy() for name, array in outputs.items()}  # The next call reuses their buffers.
+        results |= {bound.name: _copy(bound) for bound in (state.outputs if state else ())}
         self.calls.append((inputs, results))
         self._bytes += sum(array.nbytes for array in (*inputs.values(), *results.values()))
         return outputs

@@ -42,8 +42,8 @@ def test_damage_is_named_in_one_line(tiny, tmp_path, name, damage):
 
 def test_a_newer_format_says_to_upgrade(tiny, tmp_path):
     manifest = copied(tiny.path, tmp_path / "bundle") / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2, "new": 1}))
-    with pytest.raises(BundleError, match=r"version 2.*upgrade mdha"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99, "new": 1}))
+    with pytest.raises(BundleError, match=r"version 99.*upgrade mdha"):
         load(tmp_path / "bundle")
 
 

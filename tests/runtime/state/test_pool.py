@@ -207,7 +207,7 @@ def test_a_cache_type_that_cannot_be_had_is_refused(tiny, prepare, asked, messag
     "int8, asked, size", [(True, None, 2), (True, "fp32", 4), (False, None, 4), (False, "fp16", 2)]
 )
 def test_the_cache_has_the_type_that_was_asked_for(tiny, int8, asked, size):
-    path = RELEASED[0] / "bundle" if int8 else tiny.path
+    path = RELEASED / "format-1" / "bundle" if int8 else tiny.path
     with load(path, "cpu", kv_dtype=asked) as model, load(path, "cpu", kv_dtype="fp32") as wide:
         assert {x.dtype.itemsize for x in model.engine.pool.buffers.all if x.update == "append"} == {size}
         logits, expected = model.logits([1, 2, 3, 4]), wide.logits([1, 2, 3, 4])
