@@ -42,6 +42,11 @@ def is_finite(row: Row) -> bool:
 
 
 def log_sum_exp(logits: np.ndarray) -> np.ndarray:
-    """Over the last axis, which is kept."""
-    peak = logits.max(-1, keepdims=True)
-    return np.asarray(peak + np.log(np.exp(logits - peak).sum(-1, keepdims=True, dtype=np.float64)))
+    """Over the last axis, which is kept. It takes a few rows at a time, so that they stay in the processor's cache."""
+    rows = logits.reshape(-1, logits.shape[-1])
+    totals, count = np.empty((len(rows), 1)), max(1, 2**16 // rows.shape[1])
+    for start in range(0, len(rows), count):
+        part = rows[start : start + count]
+        peak = part.max(-1, keepdims=True)
+        totals[start : start + count] = peak + np.log(np.exp(part - peak).sum(-1, keepdims=True, dtype=np.float64))
+    return totals.reshape(*logits.shape[:-1], 1)
