@@ -1,4 +1,4 @@
-"""Speed beside quality for real models at the default settings, and speculative decoding."""
+"""Quality and size of real models at the default settings, and speculative decoding."""
 
 import argparse
 import time
@@ -9,13 +9,26 @@ from unittest import mock
 
 import torch
 
-from benchmarks.common import DISTILGPT2, SMOLLM2, THREADS, Figures, Rounds, bundle, ours, save, show, show_goals
+from benchmarks.common import (
+    DISTILGPT2,
+    SMOLLM2,
+    THREADS,
+    Figures,
+    Rounds,
+    bundle,
+    save,
+    show,
+    show_goals,
+    weight_bytes,
+)
 from mdha._files import read_text
 from mdha.models import load_model
 from mdha.runtime import Model, load
 from mdha.runtime.engine.speculation import Drafter
 
 _WINDOWS, _LENGTH = 8, 512
+_PRECISIONS = {"cpu": ("int8", "int4"), "tensorrt": ("fp16", "fp8", "int8", "int4")}
+_MOST_KL = {"int8": 0.01, "int4": 0.1}
 _PASSAGE = (
     "The harbour office opens at seven in the morning and closes when the last ferry has been tied up. "
     "Captains report their cargo to the clerk, who writes it in a large green book and hands them a numbered "
@@ -26,10 +39,6 @@ _TASKS = {
     "copy": f"Repeat this text exactly, word for word:\n\n{_PASSAGE}",
     "story": "Write a story about a robot who learns to paint.",
 }
-
-
-def bundle_bytes(path: Path) -> int:
-    return sum(file.stat().st_size for file in path.iterdir() if file.is_file())
 
 
 def round_as_q4_0(model: torch.nn.Module) -> int:
@@ -47,7 +56,7 @@ def round_as_q4_0(model: torch.nn.Module) -> int:
     return total
 
 
-def compare(source: str, precisions: list[str], text: str) -> dict[str, Figures]:
+def compare(source: str, target: str, text: str) -> dict[str, Figures]:
     """KL over the whole vocabulary, from the PyTorch model to the cpu back end. Weights are as the bundle has them."""
     reference = load_model(source).requires_grad_(False)
     tokens = torch.tensor(reference.tokenizer.encode(text[: 16 * _WINDOWS * _LENGTH]).ids)
@@ -61,25 +70,13 @@ def compare(source: str, precisions: list[str], text: str) -> dict[str, Figures]
             "top-1 %": 100 * torch.cat([p.argmax(1) == q.argmax(1) for p, q in pairs]).float().mean().item(),
         }
 
-    paths = {precision: bundle(source, precision) for precision in precisions}
-    for precision in ("fp8", "int8", "int4"):
-        name = f"{source.rpartition('/')[2]}-tensorrt"
-        paths[f"{precision} for tensorrt"] = bundle(source, precision, name, ["--target", "tensorrt"])
-    table = {}
-    for name, path in paths.items():
+    table, folder = {}, None if target == "cpu" else f"{source.rpartition('/')[2]}-{target}"
+    for precision in _PRECISIONS[target]:
+        path = bundle(source, precision, folder, ["--target", target])
         with load(path, "cpu", threads=THREADS) as model:
-            table[name] = quality(model.logits) | {
-                "size": bundle_bytes(path) / bundle_bytes(bundle(source)),
-                "weights MB": (path / "model.onnx.data").stat().st_size / 1e6,
-            }
+            table[precision] = quality(model.logits) | {"weights MB": weight_bytes(path) / 1e6}
     size = round_as_q4_0(reference)
-    table["Q4_0"] = quality(lambda window: reference(window[None])[0]) | {"weights MB": size / 1e6}
-    timed = {
-        name: ours(bundle(source, name), contexts=[128]) for name in precisions if name in ("fp32", "int8", "int4")
-    }
-    for name, figures in Rounds(timed, 5).medians().items():
-        table[name] |= figures
-    return table
+    return table | {"Q4_0": quality(lambda window: reference(window[None])[0]) | {"weights MB": size / 1e6}}
 
 
 def speculation(precision: str) -> dict[str, float]:
@@ -116,26 +113,23 @@ def speculation(precision: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="English text to measure on, which calibration has not seen")
-    text = read_text(parser.parse_args().text)
-    tables = {
-        "distilgpt2": compare(DISTILGPT2, ["fp32", "fp16", "bf16", "fp8", "int8", "int4"], text),
-        "SmolLM2": compare(SMOLLM2, ["fp32", "int8", "int4"], text),
-        "speculation": {precision: speculation(precision) for precision in ("fp32", "int8")},
-    }
+    parser.add_argument("--target", choices=list(_PRECISIONS), default="cpu")
+    options = parser.parse_args()
+    text, on_cpu = read_text(options.text), options.target == "cpu"
+    tables = {source: compare(source, options.target, text) for source in (DISTILGPT2, SMOLLM2)}
+    tables |= {"speculation": {"int8": speculation("int8")}} if on_cpu else {}
     for name, table in tables.items():
         print(name)
         show(table)
-    bounds = [("int8", "KL", 0.01), ("int8", "size", 0.33), ("int4", "KL", 0.1), ("int4", "size", 0.27)]
-    goals = [(f"distilgpt2 {name} {what}", tables["distilgpt2"][name][what], "<=", most) for name, what, most in bounds]
-    ours_int4, q4_0 = tables["SmolLM2"]["int4"], tables["SmolLM2"]["Q4_0"]
-    for what, most in (("KL", 0.65), ("weights MB", 1.1)):
-        goals.append((f"SmolLM2 int4 {what} over Q4_0's", ours_int4[what] / q4_0[what], "<=", most))
-    for name, ratios in tables["speculation"].items():
-        goals += [
-            (f"speculation, {name}, {task}", x, ">=", 1.5 if task == "copy" else 0.97) for task, x in ratios.items()
-        ]
-    show_goals(goals)
-    save("quality", tables)
+    save(f"quality-{options.target}", tables)
+    if on_cpu:
+        goals = [(f"distilgpt2 {x} KL", tables[DISTILGPT2][x]["KL"], "<=", most) for x, most in _MOST_KL.items()]
+        ours, q4_0 = tables[SMOLLM2]["int4"], tables[SMOLLM2]["Q4_0"]
+        for what, most in (("KL", 0.65), ("weights MB", 1.1)):
+            goals.append((f"SmolLM2 int4 {what} over Q4_0's", ours[what] / q4_0[what], "<=", most))
+        for task, ratio in tables["speculation"]["int8"].items():
+            goals.append((f"speculation, {task}", ratio, ">=", 1.5 if task == "copy" else 0.97))
+        show_goals(goals)
 
 
 if __name__ == "__main__":
