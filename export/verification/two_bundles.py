@@ -49,7 +49,7 @@ def compare_bundles(
             example, found = batches[0], _stateless(engines, batches, progress)
         progress("Timing", 0, 0)
         speeds = time_engines(engines, example=example)
-    return found | {side: _facts(*parts) for side, *parts in zip("ab", paths, engines, speeds, strict=True)}
+    return found | dict(zip("ab", map(_facts, paths, engines, speeds), strict=True))
 
 
 def _facts(path: Path, engine: Engine, speed: dict[str, float]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral, Real
-from typing import Any, Self, TypedDict
+from typing import Any, Self, TypedDict, cast
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -149,7 +149,7 @@ def _checked_bias(given: Any) -> dict[int, float]:
             not is_id
             or isinstance(bias, bool)
             or not isinstance(bias, Real)
-            or not (abs(bias) <= 1e6 or bias == -math.inf)
+            or not (-1e6 <= cast(float, bias) <= 1e6 or bias == -math.inf)
         ):
             raise InputError(f"{wanted}, not {token!r:.40} to {bias!r:.40}")
     return {int(token): float(bias) for token, bias in given.items()}

@@ -39,7 +39,7 @@ def theirs(model, prompt, count, n=1, logit_bias=None, ignore_eos=False, **optio
     return [row[: next((at + 1 for at, token in enumerate(row) if token in ends), None)] for row in rows]
 
 
-@pytest.mark.parametrize("family", ["gpt2", "t5"])
+@pytest.mark.parametrize("family", ["gpt2", pytest.param("t5", marks=pytest.mark.slow)])
 def test_tokens_and_scores_are_transformers(exported, family):
     layers = {"num_layers": 1} if family == "t5" else {"num_hidden_layers": 1, "tie_word_embeddings": False}
     made = exported(

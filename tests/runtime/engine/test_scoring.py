@@ -11,6 +11,7 @@ from mdha.runtime.backends import open_backend
 from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.engine.sampler import SamplingParams
 from mdha.runtime.state.buffers import StateBuffers
+from tests.export.trace.test_families import FAMILIES
 from tests.runtime.engine.test_interrupts import interrupted
 from tests.support.models import VOCAB, close, full_pass, ids
 
@@ -69,6 +70,14 @@ def test_a_stream_of_sequences_is_read_and_kept_a_part_at_a_time(tiny, monkeypat
         scores = model.engine.score(MIXED[next(read) % len(MIXED)] for _ in itertools.count())
         results = [weakref.ref(next(scores)) for _ in range(40)]
         assert next(read) == 40 and sum(result() is not None for result in results) <= 8
+
+
+def test_an_encoder_decoder_scores_from_its_source(exported):
+    made, source = exported("encoder-decoder", FAMILIES["encoder-decoder"]), ids(19, vocab=33)
+    sequences = variants(12, [6, 9], 33)
+    with load(made.path, "cpu", threads=1) as model:
+        for tokens, scores in zip(sequences, model.score(sequences, source=source), strict=True):
+            close(scores, expected(made.model(torch.tensor([source]), torch.tensor([tokens]))[0], tokens))
 
 
 def test_text_is_scored(demo):

@@ -1,4 +1,3 @@
-import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +7,7 @@ import torch
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from tests.runtime.server import kserve_client
 from tests.runtime.server.conftest import eventually, metric, serving
 from tests.support import models
 from tests.support.models import close, ids
@@ -62,25 +62,11 @@ def test_inference_equals_the_source_model(server, made, binary):
 
 
 def test_kserves_own_client_probes_and_infers(server, made):
-    import kserve
-    from kserve.protocol.infer_type import RequestedOutput
-
     pixels = torch.randn(2, 3, 16, 16)
-
-    async def use():
-        async with kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v2")) as client:
-            assert await client.is_server_live(server.url) is True and await client.is_server_ready(server.url) is True
-            assert [await client.is_model_ready(server.url, name) for name in ("pictures", "other")] == [True, False]
-            for binary in (True, False):
-                tensor = kserve.InferInput("pixels", [2, 3, 16, 16], "FP32", parameters={"content_type": "np"})
-                tensor.set_data_from_numpy(pixels.numpy(), binary)
-                outputs = [RequestedOutput("scores", {"binary_data": binary})]
-                request = kserve.InferRequest("pictures", [tensor], "7", parameters={"a": 1}, request_outputs=outputs)
-                answer = await client.infer(server.url, request, "pictures")
-                assert (answer.id, answer.model_name) == ("7", "pictures")
-                close(answer.outputs[0].as_numpy(), made["pictures"].model(pixels))
-
-    asyncio.run(use())
+    probes, (binary, plain) = kserve_client.ask(server.url, "pictures", "pixels", "FP32", pixels.tolist())
+    assert probes == [True, True, True, False] and binary[:2] == plain[:2] == ["7", "pictures"]
+    for answer in (binary, plain):
+        close(answer[2], made["pictures"].model(pixels))
 
 
 def test_tritons_parameters_are_accepted_unless_they_would_change_the_answer(server):

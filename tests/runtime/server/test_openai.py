@@ -174,7 +174,7 @@ def test_a_list_of_inputs_has_limits_as_a_whole(server, monkeypatch):
         {"logit_bias": {"256": 1}},
         {"stop_token_ids": [-1]},
         {"stop": [1]},
-        {"n": 128},
+        {"n": 129},
         {"best_of": 2},
         {"frequency_penalty": 2.5},
         {"num_beams": 2, "temperature": 1},

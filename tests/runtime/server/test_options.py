@@ -1,6 +1,5 @@
 """Scoring with `echo`, the generation options and text inputs, through real clients."""
 
-import asyncio
 import json
 from typing import Literal
 
@@ -11,6 +10,7 @@ import tritonclient.http as triton
 
 from mdha.runtime import load
 from tests.runtime.engine.test_scoring import MIXED, count_fed, expected
+from tests.runtime.server import kserve_client
 from tests.runtime.server.conftest import metric, serving
 from tests.support.models import close, full_pass
 from tests.support.reader import classified, classifier
@@ -114,17 +114,10 @@ def test_an_encoder_takes_text_as_bytes(server, reader, binary, shape):
         close(client.infer("reader", [given]).as_numpy("scores"), classified(reader.model, texts))
 
 
-@pytest.mark.parametrize("binary", [True, False])
-def test_kserves_client_sends_text(server, reader, binary):
-    import kserve
-
-    async def scores(texts):
-        given = kserve.InferInput("text", [len(texts)], "BYTES")
-        given.set_data_from_numpy(np.array(texts, object), binary)
-        async with kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v2")) as client:
-            return (await client.infer(server.url, kserve.InferRequest("reader", [given]), "reader")).outputs[0]
-
-    close(asyncio.run(scores(["é a", "[1]"])).as_numpy(), classified(reader.model, ["é a", "[1]"]))
+def test_kserves_client_sends_text(server, reader):
+    _, (binary, plain) = kserve_client.ask(server.url, "reader", "text", "BYTES", ["é a", "[1]"])
+    for answer in (binary, plain):
+        close(answer[2], classified(reader.model, ["é a", "[1]"]))
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,7 @@ def test_the_queue_is_bounded_and_draining_outlasts_a_request(cluster):
     assert config["max_queued_requests"] > 0 and config["backpressure_config"]["status_code"] == 429
 
 
+@pytest.mark.slow
 def test_a_replica_with_a_dead_back_end_is_replaced(cluster):
     victim = next(iter(replicas()))
     (cluster.faults / victim).touch()
