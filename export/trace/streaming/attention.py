@@ -125,14 +125,13 @@ def _without_drift(terms: Terms, term: Term, cells: Cells) -> Cells | None:
 
 def _added(terms: Terms, kind: str, parts: list[_Scores]) -> _Scores | None:
     first, second = parts
-    if second.q is not None and second.k is not None:
-        if first.q is None or first.k is None:
-            first, second = second, first
-        elif kind == "add" and not first.softcap + second.softcap and not first.gates + second.gates:
-            first.k = torch.cat([first.k, second.k], 1)
-            first.q = torch.cat([first.q, pointwise(terms, "mul", second.q, second.scale / first.scale)], 1)
-        else:
+    if first.q is not None and first.k is not None and second.q is not None and second.k is not None:
+        if kind != "add" or first.softcap + second.softcap or first.gates + second.gates:
             return None
+        q = pointwise(terms, "mul", second.q, second.scale / first.scale)
+        first.q, first.k = torch.cat([first.q, q], 1), torch.cat([first.k, second.k], 1)
+    elif second.q is not None:
+        first, second = second, first
     if kind == "sub":
         shift = _per_query(terms, second.biases[0]) if len(second.biases) == 1 and not second.gates else None
         if shift is not None and all(term.kind == "amax of keys" for term in terms.owners(shift)):

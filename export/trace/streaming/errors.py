@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from mdha.errors import InputError
 
-_LIBRARIES = tuple(os.path.dirname(library.__file__) + os.sep for library in (torch, numpy))
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, numpy.__file__))
 
 LENGTH = "uses the sequence's length as a number, so earlier results change as it grows"
 AHEAD = "looks ahead to later tokens"

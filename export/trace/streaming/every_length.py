@@ -68,7 +68,7 @@ class Tabulator:
             values = {x: make(length) for x, make in leaves.items()}
             for step in steps:
                 values[step] = call(step, values)
-            return values[node]  # type: ignore[no-any-return]
+            return values[node]
 
         return visit(node), at
 
