@@ -73,10 +73,6 @@ class Moments:
         return (self._scatter.diag() if self._scatter.dim() == 2 else self._scatter) / self._rows
 
     @property
-    def middle(self) -> Tensor:
-        return (self._low + self._high) / 2
-
-    @property
     def peaks(self) -> Tensor:
         return self._high.maximum(-self._low)
 

@@ -37,9 +37,7 @@ def condition_inputs(
         if not all(p.is_initializer() and len(p.shape) == 1 for p in parameters):
             continue
         found = moments[group[0].graph, x.name or ""]
-        # An int8 input's step is set by its range, which is narrowest about its middle.
-        centre = found.middle if scheme.rounds_activations and scheme.precision == "int8" else found.mean
-        shift = centre if len(parameters) == 2 else torch.zeros_like(centre)
+        shift = found.mean if len(parameters) == 2 else torch.zeros_like(found.mean)
         found.subtract(shift)
         divisors = _divisors(group, found, scheme)
         for index, (parameter, minus) in enumerate(zip(parameters, (0 * shift, shift), strict=False), 1):

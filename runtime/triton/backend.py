@@ -4,6 +4,7 @@ Only Triton can import this file, as `triton_python_backend_utils` is a part of 
 """
 
 import asyncio
+import ctypes
 import json
 import threading
 from collections.abc import Coroutine
@@ -178,5 +179,8 @@ def _error(message: str, code: Any) -> Any:
 def _require_whole_tensors() -> None:
     """A Python backend that was built for numpy 1, as Triton 2.51's is, garbles what it hands to numpy 2."""
     sent = np.arange(4, dtype=np.int32)
-    if not np.array_equal(triton.Tensor.from_dlpack("probe", sent).as_numpy(), sent):
+    capsule = sent.__dlpack__()
+    # Triton gives a used capsule a name that numpy's destructor crashes on, so this one is never freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(capsule))
+    if not np.array_equal(triton.Tensor.from_dlpack("probe", capsule).as_numpy(), sent):
         raise BackendError(f"this Triton garbles tensors under numpy {np.__version__}; pip install 'numpy<2' beside it")

@@ -60,7 +60,7 @@ def triton_server(repository, work, own_numpy=True):
         while "Started HTTPService" not in log.read_text() and process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.2)
         if "Started HTTPService" not in log.read_text():
-            raise RuntimeError(f"Triton did not start:\n{log.read_text()}")
+            raise RuntimeError(f"Triton did not start:\n{log.read_text()[-20000:]}")
         with httpx.Client(base_url=f"http://127.0.0.1:{http}/v2/models", timeout=120, trust_env=False) as client:
             yield SimpleNamespace(web=client, http=f"127.0.0.1:{http}", grpc=f"127.0.0.1:{grpc}", log=log)
     finally:
