@@ -1,5 +1,6 @@
 """Compiling the convolution kernel, and sizing its launch."""
 
+import ctypes
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -35,9 +36,15 @@ class Variant:
 def _compiler() -> tuple[Any, list[int]]:
     try:
         from cuda.bindings import nvrtc
+        from cuda.pathfinder import load_nvidia_dynamic_lib
 
-        return nvrtc, list(nvrtc.nvrtcVersion()[1:])
-    except (ImportError, RuntimeError) as error:
+        major, minor = nvrtc.nvrtcVersion()[1:]
+        # NVRTC opens this by name, and some of its wheels do not tell the loader to look beside it.
+        library = Path(load_nvidia_dynamic_lib("nvrtc").abs_path or ".")
+        if (builtins := library.parent / f"libnvrtc-builtins.so.{major}.{minor}").is_file():
+            ctypes.CDLL(str(builtins.absolute()))
+        return nvrtc, [major, minor]
+    except (ImportError, OSError, RuntimeError) as error:
         raise BackendError(f"the plugin needs NVRTC: pip install nvidia-cuda-nvrtc ({brief(error)})") from None
 
 

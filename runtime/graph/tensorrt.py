@@ -1,5 +1,7 @@
 """Rewrites for TensorRT. The grouped Conv and the in-place TensorScatter stay as they are."""
 
+from collections import Counter
+
 import numpy as np
 import onnx_ir as ir
 
@@ -7,8 +9,9 @@ from mdha.plugins.causal_conv import NAME, NAMESPACE
 
 from .accumulation import sum_in_fp32
 from .composites import DOMAIN, expand, lift
-from .editing import Builder, add_weight, array_of, attributes_of, inputs_of, made_by, nodes_of
+from .editing import Builder, add_weight, array_of, attributes_of, inputs_of, made_by, nodes_of, tidy
 from .in_place import Reading, attend_in_place, drop_unread_inputs
+from .matmuls import matmuls_of
 from .shortlist import add_shortlist
 
 _HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -22,6 +25,7 @@ def lower_for_tensorrt(
     sites = {"plugin convolutions": insert_plugin(model) if plugin else 0}
     direct = attend_in_place(model, lambda x: x.dtype in _HALF, _attend) if fused_attention and in_place else 0
     expand(model)
+    restore_side_by_side(model)
     sum_in_fp32(model)
     count_in_fp32(model)
     sites |= {"fused attentions": direct + mark_attentions(model, fused_attention), "attentions in place": direct}
@@ -37,6 +41,22 @@ def _attend(op: Builder, reading: Reading, qkv: list[ir.Value], mask: ir.Value |
     q = op("Mul", q, np.array(reading.settings["scale"], reading.dtype.numpy()))
     kind = {"causal_kind": "lower_right"} if reading.causal else {}
     return op("TRT_Attention", q, *caches, mask, None, op("Cast", lengths, to=ir.DataType.INT32), **kind)
+
+
+def restore_side_by_side(model: ir.Model) -> None:
+    """TensorRT-RTX 1.7 cannot build two products of one input that have biases and int8 weights in groups.
+
+    It is given the weights that their codes stand for.
+    """
+    sites = [x for x in matmuls_of(model) if x.bits == 8 and x.block and x.bias is not None and not x.transposed]
+    readers = Counter(site.x for site in sites)
+    shared = [site for site in sites if readers[site.x] > 1]
+    for site in shared:
+        codes, scales = map(array_of, site.weights)
+        restored = codes * scales.repeat(site.block or 1, 0)[: len(codes)]
+        site.product.replace_input_with(1, add_weight(model.graph, f"{site.weights[0].name}.restored", restored))
+    if shared:
+        tidy(model)
 
 
 def count_in_fp32(model: ir.Model) -> None:

@@ -37,7 +37,7 @@ def with_ties():
 
 @pytest.fixture
 def wide(exported):
-    return exported("wide vocabulary", with_ties, max_batch=ROWS)
+    return exported("tied logits", with_ties, max_batch=ROWS)
 
 
 @pytest.fixture(params=["tensorrt stand-in", "cuda stand-in"])

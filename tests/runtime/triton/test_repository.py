@@ -66,7 +66,7 @@ def test_bad_arguments_write_nothing(tiny, tmp_path):
         (tmp_path / "models", [f"my model={source}"], "no model name"),
         (tmp_path / "models", [f"x/../../y={source}"], "no model name"),
         (tmp_path / "models", [source, tmp_path / "absent"], "does not exist"),
-        (source / "manifest.json", [source], "no writable folder"),
+        (source / "manifest.json", [tiny.path], "no writable folder"),
         (source / "models", [source], "inside the bundle"),
     ]:
         with pytest.raises((InputError, BundleError), match=message):
