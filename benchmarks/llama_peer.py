@@ -57,8 +57,8 @@ def llama_peer(
 
     def rates(lengths: Sequence[int], count: int) -> list[tuple[float, float]]:
         sizes = ["-npp", ",".join(map(str, lengths)), "-ntg", STEPS, "-npl", count, "-c", count * (max(lengths) + 64)]
-        command = [programs / "llama-batched-bench", "-m", model, "-t", THREADS, *sizes, *flags]
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+        command = [programs.resolve() / "llama-batched-bench", "-m", model.resolve(), "-t", THREADS, *sizes, *flags]
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True, cwd=FOLDER)
         rows = [line.split("|") for line in (done.stdout + done.stderr).splitlines() if line.startswith("|")]
         return [(float(row[6]), float(row[8])) for row in rows if row[1].strip().isdecimal()]
 
