@@ -90,7 +90,7 @@ def quantize(
     if math.isfinite(budget.worst):
         notes[0] += f"; at its worst positions {loss.worst**0.5:.2g}, budget {budget.worst**0.5:.2g}"
     for matrix, choice in chosen.items():
-        _write(matrix, choice)
+        _write(matrix, choice, half_scales=scheme.precision == "int4" and scheme.float_bytes == 4)
     return notes
 
 
@@ -182,18 +182,22 @@ def _by_layer(names: list[str]) -> str:
     )
 
 
-def _write(matrix: Matrix, choice: _Choice) -> None:
-    """W -> DequantizeLinear(codes, scales), once for each use, as TensorRT fuses it into its one reader."""
+def _write(matrix: Matrix, choice: _Choice, half_scales: bool) -> None:
+    """W -> DequantizeLinear(codes, scales), once for each use, as TensorRT fuses it into its one reader.
+
+    In fp32, int4's many scales would be a fifth of its bytes. `half_scales` stores them in fp16, behind a Cast.
+    """
     graph, rounded = matrix.value.graph, choice.weights
     assert graph is not None
     group = rounded.format.group
     codes = add_weight(graph, f"{matrix.name}.codes", _stored_codes(matrix, rounded))
     factors = matrix.stored(rounded.scales) if group else rounded.scales[:, 0].contiguous().numpy()
-    scales = add_weight(graph, f"{matrix.name}.scales", factors)
+    scales = add_weight(graph, f"{matrix.name}.scales", factors.astype(np.float16) if half_scales else factors)
     layout = {"axis": int(matrix.by_row), "block_size": group} if group else {"axis": 1 - matrix.by_row}
     for node, index in matrix.value.uses():
         op = Builder()
-        node.replace_input_with(index, op("DequantizeLinear", codes, scales, **layout))
+        wide = op("Cast", scales, to=ir.DataType.FLOAT) if half_scales else scales
+        node.replace_input_with(index, op("DequantizeLinear", codes, wide, **layout))
         op.insert_before(node, f"{node.name}/weight")
     if choice.input:
         op, (product,) = Builder(), matrix.products

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from mdha._files import read_json
 from mdha.errors import BundleError, InputError, invalid_fields
 
-from ..graph.editing import read_graph
+from ..graph.editing import read_graph, widen_scales
 from .checked import CheckedFile, CheckedTensor
 from .fingerprint import essence
 from .manifest import FORMAT_VERSION, Manifest
@@ -64,6 +64,7 @@ class Bundle:
                 if isinstance(tensor := value.const_value, ir.ExternalTensor):
                     value.const_value = CheckedTensor(tensor, self._listed(str(tensor.location)))
         migrate_graph(model, self.manifest.format_version)
+        widen_scales(model)
         return model
 
     def read(self, name: str) -> bytes:

@@ -110,6 +110,19 @@ def add_weight(graph: ir.Graph, name: str, data: np.ndarray | ir.TensorProtocol)
     return value
 
 
+def widen_scales(model: ir.Model) -> None:
+    """Scales that are stored in fp16 behind a Cast become fp32 weights, the one form that the rewrites know."""
+    widened: dict[ir.Value, ir.Value] = {}
+    for node in nodes_of(model, "DequantizeLinear"):
+        cast = made_by(node.inputs[1], "Cast")
+        if cast and attributes_of(cast)["to"] == ir.DataType.FLOAT and (half := inputs_of(cast)[0]).is_initializer():
+            if half not in widened:
+                widened[half] = add_weight(model.graph, f"{half.name}.wide", array_of(half).astype(np.float32))
+            node.replace_input_with(1, widened[half])
+    if widened:
+        RemoveUnusedNodesPass()(model)
+
+
 def values_of(model: ir.Model) -> dict[str, ir.Value]:
     return ir.convenience.create_value_mapping(model.graph)
 

@@ -177,3 +177,9 @@ def test_int4_spares_the_first_layer_of_a_deep_model_only(reduced, tmp_path):
     report = export(models.decoder(layers=16, max_length=16), tmp_path / "b", "int4", tolerances={"kl": 1e3})
     assert wide_layers(tmp_path / "b") == ["0"] * 4 and "the first layer is kept wider than int4" in report.notes
     assert not any("first layer" in note for note in reduced("int4").report.notes)
+
+
+def test_int4_takes_four_and_a_half_bits_a_weight(reduced):
+    weights = {name: x.const_value for name, x in graph_of(reduced("int4").path).graph.initializers.items()}
+    narrow = [name for name, x in weights.items() if x.dtype == T.INT4]
+    assert narrow and all(8 * weights[x.replace("codes", "scales")].nbytes == weights[x].nbytes for x in narrow)
