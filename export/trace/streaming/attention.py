@@ -249,6 +249,7 @@ def _attention(context: Context, found: _Scores, v: Cells, causal: bool, cross: 
     biases += [pattern.bias] if pattern.bias is not None and slopes is None else []
     if cross and (biases or found.softcap):
         raise Refusal("has a bias or a soft cap in cross-attention, which has no rule", node)
+    q, k, v = _equally_wide(terms, q, k, v)
     if padding is not None:
         if found.softcap or not pattern.sees_first:
             raise Refusal("has a padding mask with a soft cap or a window, which has no rule", node)
@@ -264,6 +265,14 @@ def _attention(context: Context, found: _Scores, v: Cells, causal: bool, cross: 
     }
     term = Term("cross_attention" if cross else "attention", args, torch.float32, data, axes=1, dynamic=True)
     return terms.add(term, (len(q), v.shape[1]))[order.argsort(), :size]
+
+
+def _equally_wide(terms: Terms, q: Cells, k: Cells, v: Cells) -> tuple[Cells, Cells, Cells]:
+    """TensorRT's attention takes one head size. The narrower of K and V repeats channels that have no effect."""
+    channels = torch.arange(max(k.shape[1], v.shape[1]))
+    if len(channels) > q.shape[1]:
+        q = torch.cat([q, terms.constant(0.0).expand(len(q), len(channels) - q.shape[1])], 1)
+    return q, k[:, channels % k.shape[1]], v[:, channels % v.shape[1]]
 
 
 def _unscaled(terms: Terms, x: Cells) -> tuple[Cells, float]:

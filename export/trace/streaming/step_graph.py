@@ -48,10 +48,6 @@ class _StepWriter(Writer):
             caches = [
                 given[self.plan.state_of[role, content(x)].name] for role, x in (("cross_key", k), ("cross_value", v))
             ]
-            if v.shape[1] != q.shape[1]:
-                raise Refusal(
-                    "has cross-attention whose values differ in size from its keys, which has no rule", term.node
-                )
             return self.composite(
                 "CrossAttention",
                 self.value(q.flatten()),

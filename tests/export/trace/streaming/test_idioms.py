@@ -1,5 +1,7 @@
 """Spellings from other people's decoders, each beside a near miss that must be refused."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch import nn
 
 from mdha import InputError
 from mdha.runtime import load
+from mdha.runtime.bundle.files import open_bundle
 from tests.support.models import close, ids
 
 from .checks import IDS, follows_its_full_pass, generator, operators
@@ -82,6 +85,17 @@ def test_a_proof_at_every_length_says_how_far_it_can_go(tmp_path, monkeypatch):
     monkeypatch.setattr("mdha.export.trace.streaming.every_length._MOST_VALUES", HEADS * sum(range(36)))
     with pytest.raises(InputError, match="only up to --max-length 35"):
         generator(Stack(biased(lambda n: SLOPES * torch.arange(1 - n, 1))), tmp_path / "b")
+
+
+def test_values_wider_or_narrower_than_the_keys_get_one_head_size(tmp_path):
+    def attention(x, qkv, keys, values):
+        q, k, v = map(heads, qkv(x).chunk(3, -1))
+        result = F.scaled_dot_product_attention(q[..., :keys], k[..., :keys], v[..., :values], is_causal=True)
+        return merged(F.pad(result, (0, 16 - values)))
+
+    layers = [Apply(partial(attention, keys=a, values=b), qkv()) for a, b in ((16, 6), (6, 16))]
+    check(Stack(*layers), tmp_path / "b", Attention=2)
+    assert {spec.shape[2] for spec in open_bundle(tmp_path / "b").manifest.state} == {16}
 
 
 def with_numpy(x, qkv, switch):
