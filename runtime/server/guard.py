@@ -78,6 +78,7 @@ class Guard:
             exchange.facts["error"] = error.code
             if not isinstance(caught, MdhaError):
                 exchange.facts["where"] = where(caught)
+            caught.__traceback__ = caught.__context__ = None  # Their frames hold the body, in a reference cycle.
             self._metrics.errors.labels(error.code).inc()
             await _tell(error, path, exchange, reply)
         finally:

@@ -1,6 +1,8 @@
 """Scoring with `echo`, the generation options and text inputs, through real clients."""
 
+import gc
 import json
+import tracemalloc
 from typing import Literal
 
 import numpy as np
@@ -54,6 +56,19 @@ def test_an_echo_that_would_fill_the_memory_is_refused(server):
     body = {"model": "chat", "prompt": "a" * 500, "n": 100, "echo": True, "logprobs": 20, "max_tokens": 0}
     response = server.http.post("/v1/completions", json=body)
     assert response.status_code == 400 and "log-probabilities" in response.text
+
+
+def test_a_refused_body_is_freed_without_the_garbage_collector(server):
+    body = b'{"model": "chat", "seed": "%b"}' % (b"a" * 2**21)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert {server.http.post("/v1/completions", content=body).status_code for _ in range(8)} == {400}
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < 7 * len(body)
 
 
 def test_an_echoed_text_is_the_same_streamed_and_its_offsets_point_into_it(server, local):
