@@ -22,7 +22,7 @@ from benchmarks.common import (
     weight_bytes,
 )
 from mdha._files import read_text
-from mdha.models import load_model
+from mdha.models import Decoder, load_model
 from mdha.runtime import Model, load
 from mdha.runtime.engine.speculation import Drafter
 
@@ -41,12 +41,11 @@ _TASKS = {
 }
 
 
-def round_as_q4_0(model: torch.nn.Module) -> int:
-    """Rounds the matrices in place as llama.cpp's Q4_0 does, with a tied table in Q8_0. Returns their bytes."""
-    tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
-    total = 0
-    for weight in {module.weight for module in model.modules() if isinstance(module, torch.nn.Linear)}:
-        groups, wide = weight.unflatten(1, (-1, 32)), weight in tables
+def round_as_q4_0(model: Decoder) -> int:
+    """Rounds the matrices in place as llama.cpp's Q4_0 does, with the tied table in Q8_0. Returns their bytes."""
+    table, total = model.embedding.weight, 0
+    for weight in [table, *(module.weight for module in model.modules() if isinstance(module, torch.nn.Linear))]:
+        groups, wide = weight.unflatten(1, (-1, 32)), weight is table
         peaks = groups.gather(2, groups.abs().argmax(2, keepdim=True))
         steps = peaks.abs() / 127 if wide else peaks / -8
         ratios = (groups / steps).nan_to_num()
