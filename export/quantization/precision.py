@@ -27,7 +27,8 @@ from .smoothing import condition_inputs
 
 # Of the KL tolerance. The rest is for unseen data, and for the back ends' own rounding, which is little beside int4's.
 _BUDGET_SHARES = {"int8": 0.4, "fp8": 0.4, "int4": 0.6}
-_WORST_SHARE = 0.6  # Of the tolerance for the error.
+# Of the tolerance for the error, which the gate applies to the single worst position. In fp8 that one stands out more.
+_WORST_SHARES = {"int8": 0.6, "fp8": 0.4}
 
 
 def reduce_precision(bundle: Bundle, data: list[Case], progress: Progress, built_in: bool = True) -> None:
@@ -55,7 +56,8 @@ def reduce_precision(bundle: Bundle, data: list[Case], progress: Progress, built
     if scheme.rounds_weights:
         share, limits = _BUDGET_SHARES[manifest.precision], tolerances_for(manifest.precision, manifest.tolerances)
         # One scale for all of a product's inputs hurts a few positions far more than the rest.
-        budget = Loss(share * limits.kl, (_WORST_SHARE * limits.error) ** 2 if scheme.rounds_activations else math.inf)
+        worst = _WORST_SHARES[manifest.precision] * limits.error if scheme.rounds_activations else math.inf
+        budget = Loss(share * limits.kl, worst**2)
         with _editing(bundle) as models:
             manifest.notes += quantize(bundle, find_matrices(models), moments, held_out, budget, progress)
     del moments
