@@ -25,7 +25,7 @@ from .matrices import Matrix, first_layer
 
 _LEAST = 1e-12
 # Every later layer amplifies the first one's error, above all after an unusual first token, which a mean hardly shows.
-# So int4 spares it, where it holds no more than this share of the weights.
+# So int4 and rounded inputs spare it, where it holds no more than this share of the weights.
 _MOST_SPARED = 1 / 16
 _LONGEST_STRIDE = Loss(math.inf, 1.3)  # A worst case does not shrink in proportion, so it is measured again often.
 
@@ -59,12 +59,12 @@ def quantize(
             (choice.wider[0].bytes if choice.wider else scheme.float_bytes) - choice.weights.format.bytes
         )
 
-    spared = first_layer(matrices, bundle.manifest.stages) if scheme.precision == "int4" else []
+    spared = first_layer(matrices, bundle.manifest.stages) if scheme.compensates else []
     if sum(x.size for x in spared) > _MOST_SPARED * sum(x.size for x in matrices if not x.lookups):
         spared = []
     for done, matrix in enumerate(matrices):
         progress("Rounding weights", done, len(matrices))
-        choose(matrix, [x for x in scheme.formats(matrix) if x.kind != "int4" or matrix not in spared])
+        choose(matrix, [x for x in scheme.formats(matrix) if x.kind != scheme.precision or matrix not in spared])
     costs: dict[Matrix, np.ndarray] = {}
     widened: list[Matrix] = []
     with closing(_trial(bundle, held_out, chosen)) as trial:
@@ -86,7 +86,7 @@ def quantize(
     notes = _notes(matrices, chosen, widened, scheme)
     notes[0] += f"; loss on held-out calibration data {loss.mean:.2g}, budget {budget.mean:.2g}"
     if spared:
-        notes.append("the first layer is kept wider than int4")
+        notes.append(f"the first layer is kept wider than {scheme.precision}")
     if math.isfinite(budget.worst):
         notes[0] += f"; at its worst positions {loss.worst**0.5:.2g}, budget {budget.worst**0.5:.2g}"
     for matrix, choice in chosen.items():

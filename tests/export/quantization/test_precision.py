@@ -179,6 +179,15 @@ def test_int4_spares_the_first_layer_of_a_deep_model_only(reduced, tmp_path):
     assert not any("first layer" in note for note in reduced("int4").report.notes)
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_rounded_inputs_spare_the_first_layer_of_a_deep_model(precision, tmp_path):
+    model, loose = models.decoder(layers=16, max_length=16), {"kl": 1e3, "error": 1e3, "state": 1e3, "top1": 0}
+    report = export(model, tmp_path / "b", precision, target="tensorrt", tolerances=loose | {"perplexity": 1e3})
+    weights = graph_of(tmp_path / "b").graph.initializers
+    rounded = {int(name.split(".")[1]) for name in weights if name.startswith("layers") and name.endswith(".codes")}
+    assert rounded == set(range(1, 16)) and f"the first layer is kept wider than {precision}" in report.notes
+
+
 def test_int4_takes_four_and_a_half_bits_a_weight(reduced):
     weights = {name: x.const_value for name, x in graph_of(reduced("int4").path).graph.initializers.items()}
     narrow = [name for name, x in weights.items() if x.dtype == T.INT4]
