@@ -21,7 +21,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy -p mdha
 
 test-slow: $(VENV)/.dev $(VENV)/.lm-eval $(addprefix $(VENV)/.with-,triton-server tensorrt-registry tensorrt-10)
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m "slow and not gpu"
 
 test-cuda: $(VENV)/.dev
 	@$(BIN)/mdha doctor --json | grep -q '"arch"' || { echo "error: no NVIDIA GPU was found; see mdha doctor" >&2; exit 1; }
