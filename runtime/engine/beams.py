@@ -24,7 +24,7 @@ class _Beam(NamedTuple):
 
 
 class BeamSearch:
-    """Has a slot for each beam, from its start. It is not made for interrupts: after one, start another."""
+    """Has a slot for each beam, from its start. After an interrupt, start another, unless this one is `over`."""
 
     def __init__(self, request: Request, pool: Pool, slot: Slot) -> None:
         self._request, self._pool, self._width = request, pool, request.settings.num_beams
@@ -33,6 +33,7 @@ class BeamSearch:
         self._beams = [_Beam(0.0, [], [], slot)]
         self._finished: list[_Beam] = []
         self.feeds: list[Feed] = []
+        self.over = False
 
     @property
     def started(self) -> bool:
@@ -53,8 +54,8 @@ class BeamSearch:
         self.feeds = [Feed(beam.slot, beam.tokens[-1:]) for beam in self._beams]
         return self.feeds
 
-    def advance(self, rows: Sequence[Row] | np.ndarray) -> bool:
-        """Takes each beam's logits, and says whether the search is over."""
+    def advance(self, rows: Sequence[Row] | np.ndarray) -> None:
+        """Takes each beam's logits."""
         request, width, length = self._request, self._width, len(self._beams[0].tokens) + 1
         logits = np.stack(rows)  # type: ignore[arg-type]
         if not np.isfinite(totals := log_sum_exp(logits)).all():
@@ -77,7 +78,7 @@ class BeamSearch:
         self._finished = sorted(self._finished, key=lambda beam: -beam.score)[:width]
         self._beams = running[:width]
         full = len(self._finished) == width
-        return not running or (full and running[0].score / length <= self._finished[-1].score)
+        self.over = not running or (full and running[0].score / length <= self._finished[-1].score)
 
     def result(self, rank: int) -> list[Update]:
         """A grammar may leave fewer results than were asked for. The last one is then repeated."""

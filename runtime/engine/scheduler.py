@@ -64,11 +64,8 @@ class Scheduler:
     def tick(self) -> None:
         """One step: a token for each request that is decoding, and up to a chunk of prompt tokens."""
         if self._ticking:  # The last one was interrupted.
-            for request, run in self.running.copy().items():
-                request.recover()
-                if run.search is not None:
-                    self.waiting.appendleft(request)
-                    self._retire(run)
+            for run in list(self.running.values()):
+                self._recover(run)
         self._ticking = True
         plan = self._schedule()
         if self._run(plan):
@@ -96,6 +93,19 @@ class Scheduler:
                 request.accept(Update(error=error))
         self._ended = True
         self.collect()
+
+    def _recover(self, run: _Running) -> None:
+        """A beam search starts again, unless it is over: a part of its result may then have been delivered."""
+        request, search = run.request, run.search
+        request.recover()
+        if search is not None and search.over:
+            self._ended = True
+            for update in self._share_results(request, search):
+                if request.open:
+                    request.accept(update)
+        elif search is not None:
+            self.waiting.appendleft(request)
+            self._retire(run)
 
     def _schedule(self) -> list[tuple[_Running, Feed]]:
         self.collect()
@@ -241,11 +251,13 @@ class Scheduler:
             return [Update(error=error)]
 
     def _search(self, run: _Running, rows: list[Row]) -> list[Update]:
-        """Nothing until the search is over. Those updates that an interrupted one delivered are left out."""
-        request, search = run.request, run.search
-        assert search is not None
-        if not search.advance(rows):
-            return []
+        """Nothing until the search is over."""
+        assert run.search is not None
+        run.search.advance(rows)
+        return self._share_results(run.request, run.search) if run.search.over else []
+
+    def _share_results(self, request: Request, search: BeamSearch) -> list[Update]:
+        """Gives the runners-up the updates that they lack, and returns those that `request` lacks."""
         for other in request.runners_up:
             other.recover()
             for update in search.result(other.rank)[len(other.updates) :]:
