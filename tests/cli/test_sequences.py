@@ -119,7 +119,7 @@ def test_ids_are_scored_from_their_end(cli, tiny):
         ("a.txt", b">a\nMK\n", 0, "--format"),
         ("a.txt", b"id\tSequence\n1\tMK\n", 0, "--format csv"),
         ("a.json", b'[{"text": "a"}]', 0, "list of records"),
-        ("a.txt.gz", gzip.compress(b"ab\ncd\n")[:-6], 2, "cannot be unpacked"),
+        ("a.txt.gz", gzip.compress(b"ab\ncd\n", mtime=0)[:-6], 2, "cannot be unpacked"),
         ("a.txt", b"\n", 0, "no sequence"),
         ("a.jsonl", b'"ab"\n[1, 256]', 1, "line 2: token id 256"),
         ("a.jsonl", b'"ab"\n{"text": "a', 1, "line 2 is not JSON"),
