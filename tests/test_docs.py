@@ -11,9 +11,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 EXAMPLE = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
+RUNNABLE = sorted(name for name, page in PAGES.items() if EXAMPLE.search(page.read_text()))
+SLOW = ("docs/parity.md", "docs/precision.md", "docs/serving.md", "docs/tensorrt.md")
 
 
-@pytest.mark.parametrize("name", sorted(name for name, page in PAGES.items() if EXAMPLE.search(page.read_text())))
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in RUNNABLE])
 def test_the_examples_run(name, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

@@ -169,6 +169,7 @@ def test_calibration_takes_the_users_text_or_arrays(tmp_path):
         export(models.decoder(layers=1), tmp_path / "b", "int8", calibration=tmp_path / "ids.txt")
 
 
+@pytest.mark.slow
 def test_int4_spares_the_first_layer_of_a_deep_model_only(reduced, tmp_path):
     def wide_layers(path):
         weights = graph_of(path).graph.initializers
@@ -179,6 +180,7 @@ def test_int4_spares_the_first_layer_of_a_deep_model_only(reduced, tmp_path):
     assert not any("first layer" in note for note in reduced("int4").report.notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 def test_rounded_inputs_spare_the_first_layer_of_a_deep_model(precision, tmp_path):
     model, loose = models.decoder(layers=16, max_length=16), {"kl": 1e3, "error": 1e3, "state": 1e3, "top1": 0}

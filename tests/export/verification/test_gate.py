@@ -135,7 +135,7 @@ def test_the_page_keeps_users_text_as_text(tiny):
     assert "<script>" not in render_page(report)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("int8", marks=pytest.mark.slow)])
 def test_polygraphy_repeats_the_cases_and_can_fail_them(subject, tmp_path, precision):
     path = subject(precision).path
     command = shlex.split(write_polygraphy_cases(path, tmp_path / "the cases"))
