@@ -18,6 +18,7 @@ test: lint
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p mdha
 
 test-slow: $(VENV)/.dev $(VENV)/.lm-eval $(addprefix $(VENV)/.with-,triton-server tensorrt-registry tensorrt-10)

@@ -1,8 +1,9 @@
-"""The optional CPU operators. Where they do not compile, the cpu back end uses onnxruntime's own kernels."""
+"""The packages, and the optional CPU operators. Where those do not compile, onnxruntime's own kernels run."""
 
 import platform
 import sys
 from glob import glob
+from pathlib import Path
 
 from setuptools import Extension, setup
 
@@ -17,4 +18,11 @@ operators = Extension(
     libraries=["m"],
     optional=True,
 )
-setup(ext_modules=[operators] if (sys.platform, platform.machine()) == ("linux", "x86_64") else [])
+folders = ("cli", "export", "models", "plugins", "runtime")
+setup(
+    packages=[
+        "mdha",
+        *(".".join(("mdha", *x.parent.parts)) for top in folders for x in Path(top).rglob("__init__.py")),
+    ],
+    ext_modules=[operators] if (sys.platform, platform.machine()) == ("linux", "x86_64") else [],
+)

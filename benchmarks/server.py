@@ -29,6 +29,19 @@ class Server:
             with connection.getresponse() as response:
                 yield response
 
+    def cpu_seconds(self) -> float:
+        return sum(self.process.cpu_times()[:2])
+
+    def peak_megabytes(self) -> float:
+        """As Linux reports it."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1000
+
+    def reset_peak(self) -> float:
+        """Returns the new one, which is the memory in use."""
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+        return self.peak_megabytes()
+
     def arrivals(self, prompt: list[int], count: int) -> list[float]:
         """When each token came, in seconds after the request."""
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""`mdha serve` on loopback: a bounded load on `primer-base`, and the cost of large bodies."""
+"""`mdha serve` on loopback: a bounded load on `primer-base`, growth and fairness, and the cost of large bodies."""
 
 import argparse
 import json
@@ -12,6 +12,7 @@ import torch
 
 from benchmarks.bodies import BODIES
 from benchmarks.common import BASE, THREADS, Figures, Rounds, bundle, save, show, show_goals
+from benchmarks.scaling import at_scale
 from benchmarks.server import Server, served
 from mdha.export import export
 from mdha.models import load_model
@@ -82,18 +83,13 @@ def bodies() -> None:
 
 def send_bodies(server: Server) -> None:
     """MB is how far the server's peak memory, as Linux reports it, has risen since it was idle."""
-
-    def peak() -> int:
-        status = Path(f"/proc/{server.process.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) // 1000
-
-    figures, idle = {}, server.process.memory_info().rss // 1024_000
+    figures, idle = {}, server.reset_peak()
     for name, (route, make) in BODIES.items():
-        body, used, start = make(), sum(server.process.cpu_times()[:2]), time.perf_counter()
+        body, used, start = make(), server.cpu_seconds(), time.perf_counter()
         with server.ask(route, body) as answer:
             answer.read()
-        seconds, used = time.perf_counter() - start, sum(server.process.cpu_times()[:2]) - used
-        figures[f"{name} ({answer.status})"] = {"seconds": seconds, "CPU s": used, "MB": peak() - idle}
+        seconds, used = time.perf_counter() - start, server.cpu_seconds() - used
+        figures[f"{name} ({answer.status})"] = {"seconds": seconds, "CPU s": used, "MB": server.peak_megabytes() - idle}
     show(figures)
     limits = {"seconds": 1, "MB": 200}
     show_goals([(f"most {unit}", max(x[unit] for x in figures.values()), "<=", most) for unit, most in limits.items()])
@@ -101,5 +97,7 @@ def send_bodies(server: Server) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bodies", dest="run", action="store_const", const=bodies, default=under_load)
-    parser.parse_args().run()
+    parser.add_argument("--bodies", dest="parts", action="append_const", const=bodies, help="only large bodies")
+    parser.add_argument("--scale", dest="parts", action="append_const", const=at_scale, help="only growth and fairness")
+    for part in parser.parse_args().parts or [under_load, at_scale]:
+        part()

@@ -170,7 +170,7 @@ def main() -> None:
         with served(link, threads=1) as server:
             numbers, start = iter(range(options.requests)), time.perf_counter()
             outcomes = sum(threads.map(soak.client, [server] * _CLIENTS, [numbers] * _CLIENTS), Counter[str]())
-            seconds, used = time.perf_counter() - start, sum(server.process.cpu_times()[:2])
+            seconds, used = time.perf_counter() - start, server.cpu_seconds()
             metrics = settled(server)
     for outcome, count in sorted(outcomes.items()):
         print(f"{count:8,} {outcome}")

@@ -3,16 +3,19 @@
 import importlib
 import io
 import os
+import signal
 import sys
 import traceback
 from contextlib import suppress
 
 from mdha.errors import MdhaError, ParityError, brief
 
-_COMMANDS = "export build train verify compare generate score run bench serve triton inspect"
+_COMMANDS = "export build lower train verify compare generate score run bench serve triton inspect"
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["serve"] and hasattr(signal, "SIGHUP"):  # It asks for a reload, and nothing is loaded yet.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks a character must not end the output.
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():

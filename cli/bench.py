@@ -21,15 +21,15 @@ from .terminal import say
 def bench(
     bundle: BundlePath,
     backend: Annotated[BackendName, typer.Option(help="auto times each one that this machine has.")] = "auto",
-    context: Annotated[int, typer.Option(min=1, help="Prompt tokens, up to the bundle's limit.")] = 128,
-    tokens: Annotated[int, typer.Option(min=1, help="Decode steps after the prompt.")] = 64,
+    context: Annotated[int | None, typer.Option(min=1, help="Prompt tokens. [default: 128, or what fits]")] = None,
+    tokens: Annotated[int | None, typer.Option(min=1, help="Decode steps after the prompt. [default: 64]")] = None,
     kv_dtype: KVType = None,
     as_json: Json = False,
     threads: Threads = None,
     device: Device = 0,
 ) -> None:
     """Time prefill and decode, or a stateless model's run."""
-    from mdha.runtime.engine.timing import time_backends
+    from mdha.runtime.diagnostics.timing import time_backends
 
     found = time_backends(bundle, backend, context, tokens, threads, device, kv_dtype)
     if as_json:

@@ -41,8 +41,9 @@ def compare(
 
 
 def _row(name: str, *values: Any) -> tuple[str, ...]:
-    if type(values[0]) in (int, float):
-        cells = [*(f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in values), f"{values[1] / values[0]:.2f}"]
+    if all(type(x) in (int, float) for x in values):
+        ratio = f"{values[1] / values[0]:.2f}" if values[0] else ""
+        cells = [*(f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in values), ratio]
     else:
         cells = [*({None: "none", True: "yes", False: "no"}.get(x, x) for x in values), ""]
     return name.replace("_", " "), *cells

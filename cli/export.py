@@ -16,7 +16,7 @@ def export(
         str,
         typer.Argument(
             metavar="SOURCE",
-            help="demo, a checkpoint folder, a labml-nn file, hf:NAME, random:PRESET or package.module:function.",
+            help="demo, a checkpoint, a LoRA, a labml-nn file, hf:NAME, random:PRESET or package.module:function.",
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="BUNDLE", help="The folder to write.")],
@@ -25,11 +25,14 @@ def export(
     max_length: Annotated[int | None, typer.Option(help="[default: the model's own, up to 4096]")] = None,
     max_batch: Annotated[int, typer.Option(help="Rows in one step.")] = 16,
     task: Annotated[Literal["generate"] | None, typer.Option(help="Derive a cache from your module's forward.")] = None,
+    logits: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which of its results are the logits, if several could be.")
+    ] = None,
     weights: Annotated[
         str | None, typer.Option(metavar="FILE[:KEY]", help="A training checkpoint to load into it.")
     ] = None,
     tokenizer: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A tokenizer.json, or a transformers folder.")
+        str | None, typer.Option(metavar="FILE", help="A tokenizer.json, a transformers folder or hf:NAME.")
     ] = None,
     eos_id: Annotated[
         list[int] | None, typer.Option(help="A token that ends generation. Repeat it for several.")
@@ -59,6 +62,7 @@ def export(
                 max_batch=max_batch,
                 heads=heads,
                 task=task,
+                output=logits,
                 weights=weights,
                 tokenizer=tokenizer,
                 eos_ids=eos_id,

@@ -10,7 +10,7 @@ from .terminal import printable
 @app.command()
 def inspect(bundle: BundlePath, as_json: Json = False) -> None:
     """Show a bundle's model, graph, limits and engines, and what was verified where."""
-    from mdha.runtime.bundle.describe import describe_bundle
+    from mdha.runtime.diagnostics.describe import describe_bundle
 
     _show(describe_bundle(bundle), as_json)
 
@@ -18,7 +18,7 @@ def inspect(bundle: BundlePath, as_json: Json = False) -> None:
 @app.command()
 def doctor(as_json: Json = False) -> None:
     """Report this machine's driver, GPUs and libraries, and what to install."""
-    from mdha.runtime.backends.doctor import diagnose
+    from mdha.runtime.diagnostics.doctor import diagnose
 
     _show(diagnose(), as_json)
 

@@ -38,7 +38,7 @@ KVType = Annotated[
     typer.Option(help="The KV cache's type. [default: fp16 for int8 and int4 on mdha's kernels, else the bundle's]"),
 ]
 Format = Annotated[
-    Literal["text", "jsonl", "csv", "fasta"] | None,
+    Literal["text", "jsonl", "csv", "plain-tsv", "fasta"] | None,
     typer.Option(help="Of a file of sequences. [default: by its suffix]"),
 ]
 Column = Annotated[str | None, typer.Option(help="The CSV column or JSON field that holds the sequences.")]

@@ -1,7 +1,6 @@
 """`mdha run`: a stateless model on a file."""
 
 import io
-import json
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from mdha._files import open_file
 from mdha._folders import check_overwritable, write_file
 from mdha.errors import InputError
 
@@ -22,11 +22,11 @@ from .options import (
     Threads,
     app,
 )
-from .terminal import print_table, printable, say, say_backend
+from .terminal import print_table, printable, say, say_backend, strict_json
 
 if TYPE_CHECKING:
     from mdha.runtime import Model
-    from mdha.runtime.inputs.records import Record
+    from mdha.runtime.inputs.fields import Record
 
 
 @app.command()
@@ -50,10 +50,10 @@ def run(
     import numpy as np
 
     from mdha.runtime import load
-    from mdha.runtime.engine.sampler import likeliest
     from mdha.runtime.inputs.arrays import read_inputs
-    from mdha.runtime.inputs.records import Record, read_records
-    from mdha.runtime.state.shortlist import log_sum_exp
+    from mdha.runtime.inputs.fields import Record
+    from mdha.runtime.inputs.records import read_records
+    from mdha.runtime.state.shortlist import likeliest, log_sum_exp
 
     if (file is None) == (text is None):
         raise InputError("give either INPUT or --text")
@@ -64,27 +64,33 @@ def run(
         manifest = model.engine.manifest
         if output is not None:
             members = {f"{spec.name}.npy" for spec in manifest.graphs["model"].outputs}
-            check_overwritable(output, lambda old: _members(old) == members, "a result")
-        names = list[str]()
+            check_overwritable(output, lambda old: _members(old) in (members, members | {"line.npy"}), "a result")
+        records = list[Record]()
+        arrays = file is not None and (file.suffix.lower() == ".npz" or zipfile.is_zipfile(file))
+        if (format or column) and (file is None or arrays or manifest.kind != "encoder"):
+            raise InputError("--format and --column are for an encoder's file of texts; leave them out")
         if text is not None:
-            results, names = _run_texts(model, (Record(number, None, x) for number, x in enumerate(text, 1)), "--text")
-        elif file and manifest.kind == "encoder" and file.suffix.lower() != ".npz" and not zipfile.is_zipfile(file):
-            with file.open("rb") as opened:
-                results, names = _run_texts(model, read_records(opened, file.name, format, column), str(file))
+            results, records = _run_texts(
+                model, (Record(number, None, x) for number, x in enumerate(text, 1)), "--text"
+            )
+        elif file and manifest.kind == "encoder" and not arrays:
+            with open_file(file) as opened:
+                results, records = _run_texts(model, read_records(opened, file.name, format, column), str(file))
         elif file:
             results = model.run(**read_inputs(file, manifest))
         say_backend(model, backend)
     if output is not None:
-        np.savez(stream := io.BytesIO(), allow_pickle=False, **results)
+        lines = {"line": np.array([record.line for record in records])} if file and records else {}
+        np.savez(stream := io.BytesIO(), allow_pickle=False, **results, **lines)
         write_file(output, stream.getvalue())
     if as_json:
-        print(json.dumps({name: array.tolist() for name, array in results.items()}))
+        print(strict_json({name: array.tolist() for name, array in results.items()}))
     elif manifest.head and manifest.classifies:
         for index, scores in enumerate(results["scores"]):
             chances = np.exp(scores - log_sum_exp(scores))
             print(end="\n" * bool(index))
-            if file and len(names) > 1:
-                print(printable(names[index]))
+            if file and len(records) > 1:
+                print(printable(str(records[index])))
             print_table((f"{chances[i]:.4f}", manifest.head.labels[i]) for i in likeliest(scores, 5))
     else:
         for name, array in results.items():
@@ -93,13 +99,13 @@ def run(
                 print(np.array2string(array, precision=4, threshold=200))
 
 
-def _run_texts(model: "Model", records: Iterable["Record"], origin: str) -> tuple[dict[str, Any], list[str]]:
+def _run_texts(model: "Model", records: Iterable["Record"], origin: str) -> tuple[dict[str, Any], list["Record"]]:
     """The outputs, and where each of their rows came from. Hidden states are padded with zeros to the longest text."""
     import numpy as np
 
     from mdha.runtime.inputs.texts import RecordReader, padded
 
-    engine, rows, names, where = model.engine, [], [], ""
+    engine, rows, origins, where = model.engine, [], [], ""
     reader = RecordReader(engine.vocabulary, lambda message: say(f"warning: {origin}: {message}"))
     if engine.manifest.kind != "encoder":
         raise InputError(f"only an encoder takes text here, and this bundle's kind is {engine.manifest.kind}")
@@ -107,7 +113,7 @@ def _run_texts(model: "Model", records: Iterable["Record"], origin: str) -> tupl
         for record in records:
             where = f"{record}: "
             rows.append(engine.vocabulary.ids(reader.read(record)[0]))
-            names.append(str(record))
+            origins.append(record._replace(value=None))
             where = ""
     except InputError as error:
         raise InputError(f"{origin}: {where}{error}") from None
@@ -121,7 +127,7 @@ def _run_texts(model: "Model", records: Iterable["Record"], origin: str) -> tupl
             part[inputs["padding_mask"]] = 0
             part = np.pad(part, [(0, 0), (0, longest - part.shape[1]), (0, 0)])
         parts.append(part)
-    return {name: np.concatenate(parts)}, names
+    return {name: np.concatenate(parts)}, origins
 
 
 def _members(archive: Path) -> set[str] | None:

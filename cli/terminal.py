@@ -1,9 +1,10 @@
 """Progress on stderr, and tables on stdout."""
 
+import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mdha._progress import Progress
 
@@ -52,6 +53,11 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def strict_json(value: Any, **layout: Any) -> str:
+    """With null for infinities and NaN, which JSON lacks."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), **layout)
 
 
 def printable(text: str) -> str:

@@ -46,8 +46,11 @@ def verify(
 ) -> None:
     """Check a bundle's graph and a back end against the source model's recorded results."""
     from mdha.export import assert_parity
+    from mdha.export.verification.polygraphy_cases import check_polygraphy, write_polygraphy_cases
 
     with writing_junit(junit, bundle) as keep, showing_parity(as_json, report) as show, progress_bar() as progress:
+        if polygraphy is not None:
+            check_polygraphy(bundle, polygraphy)
         found = assert_parity(
             bundle,
             source,
@@ -63,6 +66,4 @@ def verify(
         keep(found)
         show(found)
     if polygraphy is not None:
-        from mdha.export.verification.polygraphy_cases import write_polygraphy_cases
-
         say(f"Repeat them with: {write_polygraphy_cases(bundle, polygraphy)}")

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from mdha._folders import check_replaceable, replacing
 from mdha._progress import Progress, silent
 from mdha.errors import InputError
-from mdha.runtime.bundle.copies import copy_engines
+from mdha.runtime.backends.tensorrt.copies import copy_engines
 from mdha.runtime.bundle.files import Bundle, is_bundle, seal
 from mdha.runtime.bundle.manifest import Manifest, Precision, Target
-from mdha.runtime.graph.cpu import missed_kernels
+from mdha.runtime.inputs.preconditions import Preconditions
+from mdha.runtime.lowering.cpu.lower import missed_kernels
 from mdha.runtime.parity.cases import save_cases
 from mdha.runtime.parity.check import versions
 from mdha.runtime.parity.report import Report
-from mdha.runtime.parity.tolerances import tolerances_for
+from mdha.runtime.parity.tolerances import check_overrides
 
-from .verification.gate import run_gate
+from .verification.gate import check_before_rounding, run_gate
 
 if TYPE_CHECKING:
     from torch import nn
@@ -44,6 +45,7 @@ def export(
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     reference: Callable[..., Any] | None = None,
     task: Literal["generate"] | None = None,
+    output: str | None = None,
     tokenizer: Any = None,
     eos_ids: Iterable[int] | None = None,
     chat_template: str | os.PathLike[str] | None = None,
@@ -56,19 +58,21 @@ def export(
 
     `model` is one of our architectures, a SOURCE, or any module with its `example_inputs` by argument
     name. With `task="generate"` such a module gets a KV cache and convolution state, derived from its own
-    forward pass; `tokenizer`, `eos_ids` and `chat_template` go with any model that generates. `weights` is a
+    forward pass, and `output` names the logits where several of its results could be them.
+    `tokenizer`, `eos_ids` and `chat_template` go with any model that generates. `weights` is a
     training checkpoint to load into it. `reference` is the module that a `Decoder` was mapped from, whose
     logits it must give. `target` is what a reduced `precision` is shaped for. `label` is your name for this release
-    of the model.
+    of the model. An adapter, in a folder or as a `PeftModel`, is merged into a copy of the weights.
     """
     _check_options(precision, target, max_length, max_batch, calibration, task)
     _check_label(label)
-    tolerances_for(precision, tolerances or {})
+    check_overrides(precision, tolerances or {}, exporting=True)
     check_replaceable(Path(path), is_bundle, "an mdha bundle")
     progress("Loading the model", 0, 0)
+    from .canonical import describe_convolutions, describe_graph, write_graph
     from .quantization.precision import reduce_precision
-    from .trace.canonical import describe_convolutions, describe_graph, write_graph
-    from .trace.selection import Options, adapter_for
+    from .tasks.select import Options, task_for
+    from .tensorrt.buildable import require_buildable
 
     options = Options(
         example_inputs,
@@ -81,26 +85,29 @@ def export(
         eos_ids,
         chat_template,
         trust_remote_code,
+        output,
     )
-    adapter = adapter_for(model, options, max_length, max_batch)
+    job = task_for(model, options, max_length, max_batch)
+    job.check_text()
     progress("Tracing", 0, 0)
-    graphs = adapter.trace()
+    graphs, preconditions = job.trace(), job.preconditions()
     manifest = Manifest(
-        kind=adapter.kind,
+        kind=job.kind,
         source=_describe(model),
         label=label or None,
-        config=adapter.config,
+        config=job.config,
         precision=precision,
         target=target,
-        limits=adapter.limits,
+        limits=job.limits,
         graphs={name: graph.spec for name, graph in graphs.items()},
-        state=adapter.state(),
-        stages=adapter.stages(),
-        text=adapter.text,
-        head=adapter.head,
-        image=adapter.image,
-        independent_rows=adapter.independent_rows,
-        reference=adapter.reference,
+        preconditions=preconditions.spec if preconditions else None,
+        state=job.state(),
+        stages=job.stages(),
+        text=job.text,
+        head=job.head,
+        image=job.image,
+        independent_rows=job.independent_rows,
+        reference=job.reference,
         tolerances=dict(tolerances or {}),
         tools=versions("torch", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu"),
     )
@@ -109,15 +116,21 @@ def export(
         for graph in graphs.values():
             describe_graph(graph.model, manifest)
             write_graph(graph.model, folder / graph.spec.file)
-        manifest.notes = [*adapter.notes, describe_convolutions([graph.model for graph in graphs.values()])]
+        if target == "tensorrt":
+            require_buildable(Bundle(folder, manifest), [graph.model for graph in graphs.values()])
+        manifest.notes = [*job.notes, describe_convolutions([graph.model for graph in graphs.values()])]
+        cases, unrounded = job.record(job.cases(), progress), None
+        if preconditions is not None:
+            write_graph(preconditions.model, folder / preconditions.spec.file, one_file=True)
+            job.check_preconditions(Preconditions(Bundle(folder, manifest)).check, cases)
         if precision != "fp32":
-            data = adapter.calibration_from(Path(calibration), manifest) if calibration else adapter.calibration()
+            unrounded = check_before_rounding(Bundle(folder, manifest), cases, progress)
+            data = job.calibration_from(Path(calibration), manifest) if calibration else job.calibration()
             reduce_precision(Bundle(folder, manifest), data, progress, built_in=not calibration)
         manifest.notes += _missed_kernels(Bundle(folder, manifest))
-        cases = adapter.record(adapter.cases(), progress)
-        report = run_gate(Bundle(folder, manifest), cases, progress).require("; no bundle was written")
+        report = run_gate(Bundle(folder, manifest), cases, progress, unrounded).require("; no bundle was written")
         save_cases(folder, cases)
-        adapter.write_files(folder)
+        job.write_files(folder)
         manifest.parity = _summary(report)
         bundle = seal(folder, manifest)
         report.fingerprint, dropped = bundle.fingerprint, copy_engines(Path(path), bundle)

@@ -5,7 +5,7 @@ import pkgutil
 
 from mdha.errors import BackendError, BundleError, InputError, MdhaError, ParityError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # In a checkout, links in this folder lead editors and type checkers to the sub-packages. Where git made no
 # links, as on Windows, the installed package has them.

@@ -37,6 +37,19 @@ class ParityError(MdhaError, AssertionError):
         self.report = report
 
 
+def as_exception(error: BaseException) -> Exception:
+    """For a handler that fails one request alone. A Rust library's panic is no Exception, and an interrupt goes on."""
+    if isinstance(error, Exception):
+        return error
+    if isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit) or type(error).__name__ == "CancelledError":
+        try:
+            raise error
+        finally:
+            del error  # A cycle through this frame would keep what the interrupted ones held.
+    failure = BackendError(f"a native library failed on this request with {type(error).__name__}; try other input")
+    return failure.with_traceback(error.__traceback__)
+
+
 def brief(error: BaseException) -> str:
     """Another library's error as one short line."""
     text = " ".join(re.sub(r"\x1b\[[0-9;]*m", "", str(error)).split()) or type(error).__name__

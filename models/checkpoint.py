@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import safetensors.torch
 import torch
@@ -23,7 +23,7 @@ from .tensor_files import read_tensors, some
 from .text import Text, read_tokenizer
 
 FORMAT_VERSION = 1
-_FILES = {"config.json", "model.safetensors", "tokenizer.json", "chat.json"}
+_FILES = {"config.json", "model.safetensors", "tokenizer.json", "chat.json", "generation.json"}
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Architecture(nn.Module):
     """Saved with the model and put in its bundle."""
     _chat: dict[str, str] | None = None
     """The chat template, and the special tokens that it may name."""
+    _generation: dict[str, Any] | None = None
+    """The generation settings of the model that it was imported from."""
     _origin: Origin | None = None
     """Set by an importer. It is not saved."""
     _observer: Observer | None = None
@@ -67,7 +69,8 @@ class Architecture(nn.Module):
     @property
     def _text(self) -> Text:
         tokens = dict(self._chat or {})
-        return Text(self.tokenizer, tokens.pop("template", None), tokens, getattr(self.config, "eos_ids", ()))
+        template, ends = tokens.pop("template", None), getattr(self.config, "eos_ids", ())
+        return Text(self.tokenizer, template, tokens, ends, generation=self._generation or {}, ends_by_length=not ends)
 
     def _write_text_files(self, folder: Path) -> None:
         self._text.write(folder)
@@ -123,4 +126,6 @@ def read_checkpoint(folder: Path, kinds: Mapping[str, type[Architecture]]) -> Ar
         model.tokenizer = read_tokenizer(folder / "tokenizer.json")
     if (folder / "chat.json").exists():
         model._chat = read_json(folder / "chat.json")
+    if (folder / "generation.json").exists():
+        model._generation = read_json(folder / "generation.json")
     return model

@@ -18,7 +18,7 @@ from .decoder import Decoder
 from .encoder import Encoder
 from .encoder_decoder import EncoderDecoder
 from .huggingface import load_imported
-from .huggingface.repository import Repository, in_hub_format
+from .huggingface.repository import ADAPTER, Repository, in_hub_format
 from .huggingface.tranception import from_tranception
 from .labml import from_labml
 from .tensor_files import read_tensors
@@ -42,13 +42,18 @@ def _load(source: str | os.PathLike[str], heads: int | None) -> Architecture:
         return read_checkpoint(Path(__file__).parent / "demo", _KINDS)
     if in_hub_format(source):
         repository = Repository.of(source, False)
-        return from_tranception(repository) if repository.is_tranception() else load_imported(source)
+        if not repository.is_tranception():
+            return load_imported(source)
+        _refuse_adapter(repository)
+        return from_tranception(repository)
     if isinstance(source, str) and source.startswith("random:"):
         return random_decoder(preset(source.removeprefix("random:")))
     path = Path(source)
     if path.is_dir():
         if not (path / "config.json").exists():
             raise InputError(f"{path} has no config.json, so it is not a checkpoint folder")
+        if (path / ADAPTER).exists():
+            _refuse_adapter(Repository(str(path)))
         return read_checkpoint(path, _KINDS)
     if not path.exists():
         raise InputError(
@@ -56,6 +61,14 @@ def _load(source: str | os.PathLike[str], heads: int | None) -> Architecture:
             "random:PRESET or package.module:function"
         )
     return from_labml(read_tensors(path), heads)
+
+
+def _refuse_adapter(repository: Repository) -> None:
+    if repository.has(ADAPTER):
+        raise InputError(
+            f"{repository} has {ADAPTER}, and only a transformers model takes an adapter from its folder; "
+            "move the adapter away, load it with peft, and export the PeftModel"
+        )
 
 
 def preset(name: str) -> DecoderConfig:

@@ -15,7 +15,7 @@ from mdha._files import read_text
 from mdha.errors import InputError, brief
 
 from .huggingface.repository import Repository, in_hub_format
-from .huggingface.tokenizer import read_text_settings, text_settings
+from .huggingface.tokenizer import SETTINGS, read_text_settings, text_settings
 from .text import Text, plain, read_tokenizer
 
 
@@ -33,29 +33,56 @@ def with_options(
     if tokenizer is not None:
         given = _given(tokenizer, trust_remote_code)
         assert given.tokenizer is not None
-        if (last := max(given.tokenizer.get_vocab(with_added_tokens=False).values(), default=0)) >= vocab_size:
-            raise InputError(
-                f"the tokenizer has ids up to {last}, but the model has {vocab_size}; give the one it was trained with"
-            )
+        refuse_larger(given.tokenizer, vocab_size)
         text = Text(
             given.tokenizer,
             given.template or own.template,
             own.special_tokens | given.special_tokens,
             tuple(token for token in dict.fromkeys(own.eos_ids + given.eos_ids) if token < vocab_size),
             given.notes,
+            {name: x for name, x in own.generation.items() if name != "clean_up_tokenization_spaces"}
+            | given.generation,
+            given.original,
+            own.ends_by_length and not given.eos_ids,
         )
     if eos_ids is not None:
-        text = replace(text, eos_ids=_end_ids(eos_ids, vocab_size))
+        ends = _end_ids(eos_ids, vocab_size)
+        text = replace(text, eos_ids=ends, ends_by_length=text.ends_by_length and not ends)
     if chat_template is not None:
         if text.tokenizer is None:
             raise InputError("a chat template needs a tokenizer, and this model has none; give one with --tokenizer")
-        if text.eos_ids and (end := text.tokenizer.id_to_token(text.eos_ids[0])):
-            text = replace(text, special_tokens={"eos_token": end} | text.special_tokens)
-        template = _template(chat_template)
-        unnamed = sorted({*re.findall(r"\b(?:bos|eos|pad|unk)_token\b", template)} - text.special_tokens.keys())
-        notes = (f"the tokenizer names no {name}, so it is empty in the chat template" for name in unnamed)
-        text = replace(text, template=template, notes=(*text.notes, *notes))
+        text = _with_named_tokens(replace(text, template=_template(chat_template)))
     return text
+
+
+def _with_named_tokens(text: Text) -> Text:
+    """A bare tokenizer.json does not say which tokens a template means. The first and the last can be told."""
+    assert text.tokenizer is not None and text.template is not None
+    tokenizer, named = text.tokenizer, dict(text.special_tokens)
+    if text.eos_ids and (end := tokenizer.id_to_token(text.eos_ids[0])):
+        named.setdefault("eos_token", end)
+    if text.original is None:
+        probe = tokenizer.encode([min(tokenizer.get_vocab(with_added_tokens=False), default="")], is_pretokenized=True)
+        if probe.special_tokens_mask[:1] == [1]:
+            named.setdefault("bos_token", probe.tokens[0])
+        spare = {x.content for x in tokenizer.get_added_tokens_decoder().values() if x.special}
+        spare = {token for token in spare if token not in named.values() and token not in text.template}
+        unnamed = sorted({*re.findall(r"\b(?:bos|pad|unk)_token\b", text.template)} - named.keys())
+        if spare and unnamed:
+            raise InputError(
+                f"the chat template reads {unnamed[0]}, and the tokenizer does not say which token that is; "
+                "write the token itself in the template, or give the tokenizer's transformers folder"
+            )
+    return replace(text, special_tokens=named)
+
+
+def refuse_larger(tokenizer: Tokenizer, vocab_size: int) -> None:
+    """Added tokens may lie beyond the model's ids, as a padding or mask token often does."""
+    ordinary = set(tokenizer.get_vocab().values()) - tokenizer.get_added_tokens_decoder().keys()
+    if (last := max(ordinary, default=0)) >= vocab_size:
+        raise InputError(
+            f"the tokenizer has ids up to {last}, but the model has {vocab_size}; give the one it was trained with"
+        )
 
 
 def _given(tokenizer: Any, trust_remote_code: bool) -> Text:
@@ -76,7 +103,7 @@ def _given(tokenizer: Any, trust_remote_code: bool) -> Text:
             raise InputError(f"{path} is only a tokenizer's vocabulary; give its folder, or a tokenizer.json")
         if not path.is_dir():
             return Text(read_tokenizer(path))
-        named = any((path / name).exists() for name in ("tokenizer_config.json", "special_tokens_map.json"))
+        named = any((path / name).exists() for name in SETTINGS)
         if (path / "tokenizer.json").exists() and not named and not in_hub_format(path):
             return Text(read_tokenizer(path / "tokenizer.json"))
     text = read_text_settings(Repository.of(tokenizer, trust_remote_code))

@@ -1,6 +1,7 @@
 """A small plain trainer: enough for real weights, and for fine-tuning an imported model's taps."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +26,31 @@ class Losses:
 
     before: float
     after: float
+    guessing: float
+    rival: float | None = None
+    """Of another model on the same text, per token of this one's, if it can read that text."""
+    training: float = 0.0
+    """At the last step, on text that is trained on."""
+
+    @property
+    def diverged(self) -> bool:
+        """A run that only overfits, or is too short to learn, has not."""
+        return _clearly_above(min(self.after, self.training), self.before)
+
+    @property
+    def fault(self) -> str | None:
+        """Why these weights should not replace others."""
+        found = f"the held-out loss is {self.after:.3g}"
+        if self.after > self.guessing:
+            return f"{found}, worse than guessing ({self.guessing:.3g})"
+        for other, whose in ((self.before, "before training"), (self.rival, "of the checkpoint there")):
+            if other is not None and _clearly_above(self.after, other):
+                return f"{found}, against {other:.3g} {whose}"
+        return None
+
+
+def _clearly_above(loss: float, other: float) -> bool:
+    return loss > 1.1 * other + 0.02
 
 
 def byte_tokenizer() -> Tokenizer:
@@ -39,20 +65,27 @@ def byte_tokenizer() -> Tokenizer:
     return tokenizer
 
 
-def starting_model(source: str, heads: int | None, seed: int) -> Decoder:
-    """A fresh model for a preset's name, or else the weights of any SOURCE."""
+def starting_model(source: str, heads: int | None, seed: int, text: bool = True) -> Decoder:
+    """A fresh model for a preset's name, or else the weights of any SOURCE. It has a tokenizer if it is for `text`."""
     torch.manual_seed(seed)
-    model = Decoder(PRESETS[source]) if source in PRESETS else load_model(source, heads=heads)
+    if preset := PRESETS.get(source):
+        preset = preset.model_copy(update={"vocab_size": 256}) if text else preset
+    model = Decoder(preset) if preset else load_model(source, heads=heads)
     if not isinstance(model, Decoder):
         raise InputError(f"only decoders train on text, and {source} is of kind {model._kind}")
-    if model.tokenizer is None and model.config.vocab_size >= 256:
+    if text and model.tokenizer is None:
+        if (size := model.config.vocab_size) != 256:
+            raise InputError(
+                f"{source} has no tokenizer, and its {size} ids are not bytes; give a file of token ids, "
+                f"0 to {size - 1}, or save the model with its tokenizer"
+            )
         model.tokenizer = byte_tokenizer()
     return model
 
 
 def train(
     model: Decoder,
-    text: str,
+    text: str | Sequence[int],
     *,
     steps: int,
     batch_size: int,
@@ -60,9 +93,13 @@ def train(
     learning_rate: float,
     taps_only: bool = False,
     seed: int = 0,
+    rival: Decoder | None = None,
     progress: Progress = silent,
 ) -> Losses:
-    """AdamW with a short warm-up and cosine decay, on random windows of `text`."""
+    """AdamW with a short warm-up and cosine decay, on random windows of `text` or of ids.
+
+    `rival` is only measured. A step whose loss or gradient is not finite raises before it changes the weights.
+    """
     tokens = _tokens(model, text)
     split = len(tokens) - max(2, int(len(tokens) * _HELD_OUT))
     length = min(length, model.config.max_length)
@@ -85,6 +122,7 @@ def train(
     windows = tokens[:split].unfold(0, length + 1, 1)
     generator = torch.Generator().manual_seed(seed)
     before = _held_out_loss(model, tokens[split:], length)
+    theirs = None if rival is None else _rivals_loss(rival, model, tokens[split:], length)
     model.train()
     for step in range(1, steps + 1):
         loss = _loss(model, windows[torch.randint(len(windows), (batch_size,), generator=generator)])
@@ -92,29 +130,46 @@ def train(
             raise InputError(f"the loss became {loss.item()} at step {step}; lower --learning-rate")
         optimizer.zero_grad()
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        if not torch.nn.utils.clip_grad_norm_(trained, 1.0).isfinite():
+            raise InputError(f"the gradient overflowed at step {step}; lower --learning-rate")
         optimizer.step()
         schedule.step()
         progress(f"Training, loss {loss.item():.3f}", step, steps)
     after = _held_out_loss(model, tokens[split:], length)
     if not math.isfinite(after) or not all(parameter.isfinite().all() for parameter in trained):
         raise InputError("the last step left a loss or weights that are not finite; lower --learning-rate")
-    return Losses(before, after)
+    return Losses(before, after, math.log(model.config.vocab_size), theirs, loss.item())
 
 
-def _tokens(model: Decoder, text: str) -> Tensor:
-    if model.tokenizer is not None:
-        # In pieces, since an encoding takes hundreds of bytes per token.
-        pieces = (text[start : start + 2**20] for start in range(0, len(text) + 1, 2**20))
-        ids = (model.tokenizer.encode(piece, add_special_tokens=False).ids for piece in pieces)
-        return torch.cat([torch.tensor(piece, dtype=torch.long) for piece in ids])
-    words = text.split()
-    if not all(word.isdecimal() and int(word) < model.config.vocab_size for word in words):
-        raise InputError(
-            "this model has no tokenizer, so the file must hold token ids, "
-            f"0 to {model.config.vocab_size - 1}, separated by white space"
+def _tokens(model: Decoder, text: str | Sequence[int]) -> Tensor:
+    tokens = _encode(model, text) if isinstance(text, str) else torch.tensor(text, dtype=torch.long)
+    size = model.config.vocab_size
+    if len(outside := tokens[(tokens < 0) | (tokens >= size)]):
+        cause, remedy = (
+            ("the tokenizer gives", "save the model with its own tokenizer")
+            if isinstance(text, str)
+            else ("the file has", "use a model of that vocabulary, or --format text if the numbers are text")
         )
-    return torch.tensor([int(word) for word in words])
+        raise InputError(f"{cause} the id {outside[0]}, but the model's are 0 to {size - 1}; {remedy}")
+    return tokens
+
+
+def _encode(model: Decoder, text: str) -> Tensor:
+    if model.tokenizer is None:
+        raise InputError("this model has no tokenizer; give token ids")
+    # In pieces, since an encoding takes hundreds of bytes per token.
+    pieces = (text[start : start + 2**20] for start in range(0, len(text) + 1, 2**20))
+    ids = (model.tokenizer.encode(piece, add_special_tokens=False).ids for piece in pieces)
+    return torch.cat([torch.tensor(piece, dtype=torch.long) for piece in ids])
+
+
+def _rivals_loss(rival: Decoder, model: Decoder, tokens: Tensor, length: int) -> float | None:
+    tokens = theirs = tokens[: _HELD_OUT_WINDOWS * length + 1]
+    if model.tokenizer and rival.tokenizer and model.tokenizer.get_vocab() != rival.tokenizer.get_vocab():
+        theirs = _encode(rival, model.tokenizer.decode(tokens.tolist(), skip_special_tokens=False))
+    if len(theirs) < 2 or theirs.max() >= rival.config.vocab_size:
+        return None
+    return _held_out_loss(rival, theirs, min(length, rival.config.max_length)) * len(theirs) / len(tokens)
 
 
 def _loss(model: Decoder, windows: Tensor) -> Tensor:

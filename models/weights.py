@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from mdha.errors import InputError, brief
 
+from .constants import agree, is_computed, is_constant, unsaved_tensors
 from .tensor_files import Tensors, bare, read_state_dicts, some, unwrapped
 
 _AVERAGED = re.compile(r"(?<![a-zA-Z])(ema|EMA|swa|SWA|avg|averaged?|shadow)(?![a-z])")
@@ -37,7 +38,8 @@ def load_weights(module: nn.Module, path: str | os.PathLike[str]) -> list[str]:
     """Fills `module` from `FILE` or `FILE:KEY`, and returns notes on what it took.
 
     Where several copies fit, plain weights go before averaged ones (EMA), unless KEY chooses.
-    A missing or unused tensor is an error, and leaves the module as it was.
+    A missing or unused tensor is an error, and leaves the module as it was. Constants, such as a causal mask, may be
+    saved by only one of the two.
     """
     file, key = _file_and_key(os.fspath(path))
     own = {name: value for name, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
@@ -59,6 +61,7 @@ def load_weights(module: nn.Module, path: str | os.PathLike[str]) -> list[str]:
     if lacking and others and not any(isinstance(wanted[name], nn.Parameter) for name in lacking):
         tensors |= {name: value for name, value in others[0].tensors.items() if name in lacking}
         notes.append(f"buffers from {others[0].label or 'the plain weights'}: {some(lacking)}")
+    notes += _settle_constants(tensors, wanted, module, origin)
     values = _checked(tensors, wanted, origin)
     try:
         module.load_state_dict({name: values[id(value)] for name, value in own.items()}, strict=False)
@@ -74,6 +77,25 @@ def load_weights(module: nn.Module, path: str | os.PathLike[str]) -> list[str]:
     if beside := [name for name in chosen.beside if not _AVERAGED.search(name)]:
         notes.append(f"left out, as they are outside {chosen.prefix.rstrip('.')}: {some(beside)}")
     return notes
+
+
+def _settle_constants(tensors: Tensors, wanted: Tensors, module: nn.Module, origin: str) -> list[str]:
+    """Takes from `tensors` those that the module makes for itself, and adds its own that they lack. Returns notes."""
+    unsaved, spare = unsaved_tensors(module), []
+    for name in [name for name in tensors if name not in wanted]:
+        if name in unsaved and not agree(tensors[name], unsaved[name]):
+            raise InputError(
+                f"{origin}: {name} differs from the module's own, which it does not load; "
+                "build the module as it was trained, or make that a persistent buffer"
+            )
+        if name in unsaved or is_computed(tensors[name], module, unsaved):
+            spare.append(name)
+            del tensors[name]
+    buffers = [name for name in _missing(tensors, wanted) if not isinstance(wanted[name], nn.Parameter)]
+    kept = [name for name in buffers if is_constant(wanted[name])]
+    tensors |= {name: wanted[name] for name in kept}
+    found = {"constants that the module makes itself": spare, "constants that the file lacks, and the module has": kept}
+    return [f"{title}: {some(names)}" for title, names in found.items() if names]
 
 
 def _file_and_key(text: str) -> tuple[Path, str]:

@@ -11,12 +11,12 @@ import numpy as np
 
 from mdha.errors import InputError
 
-from .backends import KVType, open_backend
 from .backends.base import Backend
 from .bundle.files import Bundle, open_bundle
 from .engine.engine import Engine
 from .engine.request import FinishReason, Request, Update
-from .engine.sampler import Options, SamplingParams
+from .engine.settings import Options
+from .loading import KVType, open_backend, refuse_idle_options
 from .state.slots import Slot
 
 Prompt = str | abc.Sequence[int] | np.ndarray
@@ -46,7 +46,10 @@ def load(
         if value is not None and (not isinstance(value, int) or value < least):
             raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
     bundle = open_bundle(path)
-    opened = open_backend(bundle, backend, device, threads, kv_dtype=kv_dtype)
+    for_state = {"state_bytes": state_bytes, "speculate": speculate}
+    refuse_idle_options([bundle.manifest], for_state, {"prefix_cache_bytes": prefix_cache_bytes})
+    reserved = (state_bytes or 0) + prefix_cache_bytes
+    opened = open_backend(bundle, backend, device, threads, kv_dtype=kv_dtype, state_bytes=reserved)
     return Model(bundle, opened, state_bytes, prefix_cache_bytes, speculate)
 
 
@@ -140,21 +143,23 @@ class Model(_Closing):
             raise
         return results
 
-    def generate(self, prompt: Prompt, max_tokens: int = 64, **options: Unpack[Options]) -> Completion:
+    def generate(self, prompt: Prompt, max_tokens: int | None = None, **options: Unpack[Options]) -> Completion:
         """Continues `prompt`, or for an encoder-decoder decodes from it.
 
         It ends with "stop" at an end-of-text token or before a `stop` string, and with "length" after
-        `max_tokens` or at the bundle's length limit.
+        `max_tokens` or at the bundle's length limit. An option that is left out has the model's own setting, if it
+        has one, and `max_tokens` is otherwise 64, or no limit for structured output.
+        It samples only if it is given a temperature.
         """
-        return self._complete([self.engine.request(prompt, SamplingParams.of(max_tokens, options))])[0]
+        return self._complete([self.engine.request(prompt, self.engine.settings(max_tokens, options))])[0]
 
     def generate_batch(
-        self, prompts: Iterable[Prompt], max_tokens: int = 64, **options: Unpack[Options]
+        self, prompts: Iterable[Prompt], max_tokens: int | None = None, **options: Unpack[Options]
     ) -> list[Completion]:
         """What `generate` gives for each prompt, decoded together. With `n`, each prompt has that many in a row."""
         if isinstance(prompts, str):
             raise InputError("generate_batch takes a list of prompts; for one prompt use generate")
-        params = SamplingParams.of(max_tokens, options)
+        params = self.engine.settings(max_tokens, options)
         return self._complete(self.engine.requests(map(self.engine.prompt_ids, prompts), params))
 
     def _complete(self, requests: list[Request]) -> list[Completion]:
@@ -170,9 +175,9 @@ class Model(_Closing):
             for request, received in updates.items()
         ]
 
-    def stream(self, prompt: Prompt, max_tokens: int = 64, **options: Unpack[Options]) -> Iterator[Any]:
+    def stream(self, prompt: Prompt, max_tokens: int | None = None, **options: Unpack[Options]) -> Iterator[Any]:
         """Yields `generate`'s text as it is decoded, in whole characters. Without a tokenizer it yields ids."""
-        updates = self.engine.follow([self.engine.request(prompt, SamplingParams.of(max_tokens, options))])
+        updates = self.engine.follow([self.engine.request(prompt, self.engine.settings(max_tokens, options))])
         if self.engine.tokenizer is None:
             return (update.token for _, update in updates if update.token is not None)
         return (update.text for _, update in updates if update.text)

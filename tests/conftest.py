@@ -15,6 +15,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 
+# torch's modules are a million objects, which each full collection would visit again.
+gc.set_threshold(50_000, 20, 100)
+
 BACKENDS = [
     "cpu",
     "cpu with stock kernels",
@@ -23,6 +26,13 @@ BACKENDS = [
     pytest.param("tensorrt", marks=pytest.mark.gpu),
     pytest.param("cuda", marks=pytest.mark.gpu),
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """What earlier files imported and kept is left out of later collections."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -65,7 +75,8 @@ def fake_gpu(monkeypatch):
     trt = FakeTensorRT(cuda)
     monkeypatch.setattr("mdha.runtime.backends.gpu.cuda_runtime", lambda: cuda)
     monkeypatch.setattr("mdha.runtime.backends.gpu.cuda_driver", lambda: cuda)
-    monkeypatch.setattr("mdha.runtime.backends.tensorrt.import_tensorrt", lambda flavour: trt)
+    monkeypatch.setattr("mdha.runtime.backends.tensorrt.backend.import_tensorrt", lambda flavour: trt)
+    monkeypatch.setattr("mdha.export.tensorrt.build.gpu_for", lambda *_: None)  # Engines are built elsewhere.
     yield SimpleNamespace(cuda=cuda, trt=trt)
     gc.collect()
     assert not cuda.leaks()

@@ -11,14 +11,23 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 EXAMPLE = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
-RUNNABLE = sorted(name for name, page in PAGES.items() if EXAMPLE.search(page.read_text()))
-SLOW = ("docs/parity.md", "docs/precision.md", "docs/serving.md", "docs/tensorrt.md")
+SEQUELS = {"docs/runtime.md": ["docs/generation.md", "docs/scoring.md"]}
+"""These say that they use an earlier page's bundle, so they run in its folder."""
+STARTS = PAGES.keys() - {name for names in SEQUELS.values() for name in names}
+RUNNABLE = sorted(name for name in STARTS if EXAMPLE.search(PAGES[name].read_text()))
+SLOW = [f"docs/{page}.md" for page in ("handoff", "parity", "precision", "serving", "tensorrt", "training", "triton")]
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in RUNNABLE])
 def test_the_examples_run(name, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    for page in [name, *SEQUELS.get(name, ())]:
+        run_examples(page)
+    assert "TensorScatter" not in capfd.readouterr().err  # onnxruntime warns of a cache that is not bound in place.
+
+
+def run_examples(name):
     scope = {"__name__": __name__}
     for language, code in EXAMPLE.findall(PAGES[name].read_text()):
         if language == "python":
@@ -26,7 +35,6 @@ def test_the_examples_run(name, tmp_path, monkeypatch, capfd):
         else:
             result = subprocess.run(["bash", "-e", "-c", code], capture_output=True, text=True)
             assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]
-    assert "TensorScatter" not in capfd.readouterr().err  # onnxruntime warns of a cache that is not bound in place.
 
 
 @pytest.mark.parametrize("name", sorted(PAGES))

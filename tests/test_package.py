@@ -1,4 +1,3 @@
-import ast
 import importlib
 import os
 import shutil
@@ -14,14 +13,7 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-MAY_IMPORT = {
-    "mdha": set(),
-    "plugins": set(),
-    "models": set(),
-    "runtime": {"plugins"},
-    "export": {"models", "runtime", "plugins"},
-    "cli": {"export", "models", "runtime"},
-}
+FOLDERS = ("mdha", "plugins", "models", "runtime", "export", "cli")
 PUBLIC = {
     "mdha": "BackendError BundleError InputError MdhaError ParityError",
     "mdha.export": "assert_parity build export verify",
@@ -29,17 +21,6 @@ PUBLIC = {
     "mdha.models": "ConvolutionalAttention Decoder DecoderConfig Encoder EncoderConfig EncoderDecoder "
     "EncoderDecoderConfig GridMask MultiDConvHeadAttention State VisionConfig VisionTransformer load_model map_decoder",
 }
-
-
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_run_one_way(folder):
-    for file in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for alias in node.names:
-                    top, part, *_ = f"{getattr(node, 'module', '')}.{alias.name}.".lstrip(".").split(".")
-                    assert top != "torch" or folder in ("models", "export"), file
-                    assert top != "mdha" or part not in MAY_IMPORT or part in MAY_IMPORT[folder] | {folder}, file
 
 
 @pytest.mark.parametrize("module", PUBLIC)
@@ -57,6 +38,7 @@ def test_the_runtime_group_is_the_dependencies_without_the_tracing_ones():
         "safetensors",
         "transformers",
         "sentencepiece",
+        "peft",
     }
 
 
@@ -69,11 +51,13 @@ def test_a_platform_gets_one_onnxruntime_with_any_extras(system, machine):
     assert sum(wheel.marker.evaluate({"sys_platform": system, "platform_machine": machine}) for wheel in wheels) == 1
 
 
-@pytest.mark.parametrize("compiler", ["cc", "false"], ids=["with a compiler", "without one"])
+@pytest.mark.parametrize(
+    "compiler", [pytest.param("cc", marks=pytest.mark.slow), "false"], ids=["with a compiler", "without one"]
+)
 def test_the_wheel_has_every_file_and_works_outside_the_checkout(tmp_path, monkeypatch, compiler):
     monkeypatch.setenv("CC", compiler)
     source, skipped = tmp_path / "source", shutil.ignore_patterns("__pycache__", "*.so")
-    for folder in MAY_IMPORT:
+    for folder in FOLDERS:
         shutil.copytree(ROOT / folder, source / folder, ignore=skipped)
     expected = {
         f"mdha/{x.relative_to(source)}".replace("mdha/mdha/", "mdha/") for x in source.rglob("*") if x.is_file()

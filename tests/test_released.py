@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from mdha import InputError
 from mdha.export import assert_parity
 from mdha.runtime import load
-from mdha.runtime.bundle.describe import describe_bundle
+from mdha.runtime.diagnostics.describe import describe_bundle
 
 RELEASED = Path(__file__).parent / "released"
 BUNDLES = {str(file.parent.relative_to(RELEASED)): file.parent for file in sorted(RELEASED.rglob("manifest.json"))}
+WITHOUT_CONVOLUTIONS = {"format-3-kinds/checked-fp32", "format-3-kinds/settings-int4"}
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "cpu with stock kernels"])
@@ -20,9 +22,11 @@ def test_it_verifies_against_its_cases_on_the_tuned_kernels(name, kernels, prepa
     report = assert_parity(path, backend=prepare(path, kernels), threads=1)
     with load(path, "cpu", threads=1) as model:
         backend = model.engine.backend
+    compared = {found.metric for found in report.measurements}
     if stored["state"]:
-        assert {"conv state", "K/V"} <= {found.metric for found in report.measurements}
-        assert {"fused attentions", "fused convolutions"} <= backend.rewrites.keys()
+        assert "K/V" in compared and "fused attentions" in backend.rewrites
+    if stored["state"] and name not in WITHOUT_CONVOLUTIONS:
+        assert "conv state" in compared and "fused convolutions" in backend.rewrites
     if stored["precision"] in ("int8", "int4"):
         assert backend.quantises_activations
     described = describe_bundle(path)
@@ -36,8 +40,22 @@ def test_it_verifies_against_its_checkpoint(checkpoint):
     assert not any("not compared" in note for note in report.notes)
 
 
+@pytest.mark.slow
 def test_a_format_1_graph_builds_and_passes_its_replay(prepare, tmp_path):
     from tests.support.bundles import copied
 
     path = copied(BUNDLES["format-1-kinds/rotary-fp16"], tmp_path / "bundle")
     assert "tensorrt" in assert_parity(path, backend=prepare(path, "tensorrt stand-in"), threads=1).backends
+
+
+def test_a_format_3_bundle_keeps_its_checks():
+    with load(BUNDLES["format-3-kinds/checked-fp32"], "cpu", threads=1) as model:
+        assert len(model.logits([2, 5, 2])) == 3
+        with pytest.raises(InputError, match="twos <= 2"):
+            model.logits([2, 5, 2, 2])
+
+
+def test_a_format_3_bundle_keeps_its_generation_settings():
+    with load(BUNDLES["format-3-kinds/settings-int4"], "cpu", threads=1) as model:
+        generated = model.generate([3, 4], logit_bias={9: 100}).token_ids
+    assert len(generated) == 5 and generated.count(9) == 1

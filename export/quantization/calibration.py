@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from mdha.runtime.backends.base import Arrays, Bindings
 from mdha.runtime.backends.onnx import CanonicalBackend
 from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.parity.cases import Case
-from mdha.runtime.parity.compare import tensor_error
+from mdha.runtime.parity.metrics import logit_divergences, logit_errors, squared_error, tensor_error
 from mdha.runtime.state.pool import Pool
 
 _BROKEN = 1e9  # The loss of a result that is not finite: past any budget, yet still a number to rank by.
@@ -42,8 +43,11 @@ class Moments:
         self._scatter = torch.zeros((size, size) if covariance and size <= _COVARIANCE_CHANNELS else size)
         self._low, self._high = torch.full([size], torch.inf), torch.full([size], -torch.inf)
 
-    def add(self, x: Tensor) -> None:
+    def widen(self, x: Tensor) -> None:
         self._low, self._high = self._low.minimum(x.amin(0)), self._high.maximum(x.amax(0))
+
+    def add(self, x: Tensor) -> None:
+        self.widen(x)
         self.sample = torch.cat([self.sample, x[-self._rows % self._stride :: self._stride]])
         while len(self.sample) > _SAMPLE_ROWS:
             self.sample, self._stride = self.sample[::2].clone(), 2 * self._stride
@@ -131,19 +135,21 @@ class _Watched(CanonicalBackend):
 
 
 def activation_statistics(
-    bundle: Bundle, data: list[Case], inputs: Collection[Key], covariances: bool
+    bundle: Bundle, data: list[Case], rare: list[Case], inputs: Collection[Key], covariances: bool
 ) -> dict[Key, Moments]:
+    """The `rare` cases set only the ranges, as they are no sample of what the model reads."""
     found: dict[Key, Moments] = {}
 
-    def watch(graph: str, outputs: dict[str, np.ndarray]) -> None:
+    def watch(case: Case, graph: str, outputs: dict[str, np.ndarray]) -> None:
+        take = Moments.widen if any(case is x for x in rare) else Moments.add
         for name, values in outputs.items():
             if (graph, name) in inputs and values.size:
                 size = values.shape[-1]
                 if (graph, name) not in found:
                     found[graph, name] = Moments(size, covariances)
-                found[graph, name].add(torch.tensor(values).reshape(-1, size))
+                take(found[graph, name], torch.tensor(values).reshape(-1, size))
 
-    _watch(bundle, data, inputs, watch)
+    _watch(bundle, data + rare, inputs, watch)
     for (_, name), moments in found.items():
         if not moments.variance.isfinite().all():
             raise InputError(f"{name} is not finite or overflows fp32 when squared; fix the model, or export in fp32")
@@ -153,7 +159,7 @@ def activation_statistics(
 def activation_peaks(bundle: Bundle, data: list[Case], tensors: Collection[Key]) -> dict[Key, float]:
     found: dict[Key, float] = {}
 
-    def watch(graph: str, outputs: dict[str, np.ndarray]) -> None:
+    def watch(case: Case, graph: str, outputs: dict[str, np.ndarray]) -> None:
         for name, values in outputs.items():
             found[graph, name] = max(found.get((graph, name), 0.0), float(np.abs(values).max(initial=0)))
 
@@ -165,12 +171,12 @@ def _watch(
     bundle: Bundle,
     data: list[Case],
     tensors: Collection[Key],
-    watch: Callable[[str, dict[str, np.ndarray]], None],
+    watch: Callable[[Case, str, dict[str, np.ndarray]], None],
 ) -> None:
     with closing(_Watched(bundle, sorted({name for _, name in tensors}), {})) as backend:
-        backend.watch = watch
         for case in data:
-            watch("model", case.inputs)
+            backend.watch = partial(watch, case)
+            backend.watch("model", case.inputs)
             for _ in backend.outputs(case):
                 pass
 
@@ -195,49 +201,25 @@ class Trial:
             [(case, list(self._outputs(case))) for case in cases] for cases in (data, [_shortened(data[0])])
         )
 
-    def _outputs(self, case: Case) -> Iterator[Tensor]:
-        return (torch.from_numpy(x) for x in self._backend.outputs(case) if x.dtype.kind == "f")
+    def _outputs(self, case: Case) -> Iterator[np.ndarray]:
+        return (x for x in self._backend.outputs(case) if x.dtype.kind == "f")
 
     def loss(self, replaced: dict[Key, np.ndarray], brief: bool = False) -> Loss:
         """`brief` is for ranking. It takes only the start of the data, and all of that as `worst`, which adds up."""
         self._backend.weights = self._weights | replaced
-        means, errors = [], []
+        means, errors = list[float](), list[float]()
         for case, expected in self._brief if brief else self._full:
             for theirs, ours in zip(expected, self._outputs(case), strict=True):
-                means.append(_divergence(theirs, ours) if self._distributions else _squared_error(theirs, ours))
-                errors.append(_row_errors(theirs, ours) if self._generates else _tensor_error(theirs, ours))
+                means.extend(logit_divergences(theirs, ours) if self._distributions else [squared_error(theirs, ours)])
+                errors.extend(logit_errors(theirs, ours) if self._generates else [tensor_error(theirs, ours)])
         if not means:
             return Loss(0.0, 0.0)
-        mean, squares = (x.nan_to_num(_BROKEN, _BROKEN, _BROKEN) for x in (torch.cat(means), torch.cat(errors) ** 2))
-        worst = squares if brief else squares.topk(math.ceil(_WORST_SHARE * len(squares))).values
+        mean, squares = (np.fmin(x, _BROKEN) for x in (means, np.square(errors)))
+        worst = squares if brief else np.sort(squares)[-math.ceil(_WORST_SHARE * len(squares)) :]
         return Loss(float(mean.mean()), float(worst.mean()))
 
     def close(self) -> None:
         self._backend.close()
-
-
-def _divergence(theirs: Tensor, ours: Tensor) -> Tensor:
-    theirs, ours = theirs.log_softmax(-1), ours.log_softmax(-1)
-    return (theirs.exp() * (theirs - ours)).where(theirs.isfinite(), 0).sum(-1).flatten()
-
-
-def _squared_error(theirs: Tensor, ours: Tensor) -> Tensor:
-    finite = theirs.isfinite()
-    error, size = (x[finite].double().square().sum() for x in (theirs.double() - ours.double(), theirs))
-    return (error / size.clamp(min=1e-30))[None]
-
-
-def _tensor_error(theirs: Tensor, ours: Tensor) -> Tensor:
-    return torch.tensor([tensor_error(theirs.numpy(), ours.numpy())])
-
-
-def _row_errors(theirs: Tensor, ours: Tensor) -> Tensor:
-    """The KL is blind to a shift that all logits share, and nearly so to the unlikely ones. The gate is not."""
-    change, mean = ours - theirs, theirs.mean(1)
-    shift = change.mean(1).abs() / ((theirs.amax(1) - theirs.amin(1)).clamp(min=1) + mean.abs())
-    sizes = (theirs - mean[:, None]).norm(dim=1)
-    distance = change.sub_(change.mean(1, keepdim=True)).norm(dim=1)
-    return shift.maximum(distance / sizes.maximum(sizes.median()).clamp(min=1e-12))
 
 
 def _shortened(case: Case) -> Case:

@@ -23,7 +23,8 @@ _FOLLOWING = {
 
 def floats_of(model: ir.Model) -> list[ir.Value]:
     """The computed fp32 tensors whose range decides what narrows."""
-    values = (value for node in model.graph if node.op_type != "DequantizeLinear" for value in node.outputs)
+    nodes = (node for node in model.graph if node.op_type not in ("Constant", "DequantizeLinear"))
+    values = (value for node in nodes for value in node.outputs)
     return [x for x in values if x.dtype == _FLOAT and not x.is_graph_output() and not _is_weight(x)]
 
 
@@ -43,6 +44,7 @@ def _sharing_a_type(node: ir.Node) -> list[ir.Value]:
     if node.domain != DOMAIN or node.op_type not in ("Attention", "CacheWrite"):
         return []
     readers = [node] if node.op_type == "Attention" else node.outputs[0].consumers()
+    readers = [reader for reader in readers if reader.op_type == "Attention"]
     writes = [write for reader in readers for cache in inputs_of(reader)[1:3] if (write := cache.producer())]
     return [inputs_of(reader)[0] for reader in readers] + [inputs_of(write)[1] for write in writes]
 
@@ -95,7 +97,7 @@ class HalfPrecision:
         return follows and not last and bool(computed) and all(value in self._narrowed for value in computed)
 
     def _peak(self, value: ir.Value) -> float:
-        if value.is_initializer():
+        if value.is_initializer() or made_by(value, "Constant"):
             return float(np.abs(array_of(value)).max(initial=0))
         # A mask is made to fit fp16, though without the usual room.
         is_mask = (node := value.producer()) is not None and node.op_type == "Mask"

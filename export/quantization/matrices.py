@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mdha.runtime.bundle.manifest import StageSpec
 from mdha.runtime.graph.editing import Builder, add_weight, array_of, attributes_of, inputs_of, nodes_of, only_consumer
+from mdha.runtime.parity.bans import set_apart
 
 from .calibration import Key
 
@@ -85,6 +86,11 @@ def first_layer(matrices: list[Matrix], stages: list[StageSpec]) -> list[Matrix]
     return [matrix for matrix in matrices if matrix.products and early.issuperset(matrix.products)]
 
 
+def _holds_bans(value: ir.Value) -> bool:
+    """As a table of the ids that may follow each id does. They would set the step for all the rest."""
+    return bool(set_apart(array_of(value).reshape(-1)).any())
+
+
 def _matrices_in(graph: str, model: ir.Model) -> list[Matrix]:
     weights = [value for value in model.graph.initializers.values() if value.dtype == ir.DataType.FLOAT]
     sizes = {value: value.const_value.size for value in weights if value.const_value}
@@ -100,6 +106,6 @@ def _matrices_in(graph: str, model: ir.Model) -> list[Matrix]:
                 turned += [product] * (product.inputs[1] is node.outputs[0])
         understood = len(direct) + len(turned) + len(lookups) == len(value.uses())
         worthwhile = direct or turned or sizes[value] >= _LEAST_TABLE_SHARE * sum(sizes.values())
-        if understood and worthwhile and not (direct and (turned or lookups)):
+        if understood and worthwhile and not (direct and (turned or lookups)) and not _holds_bans(value):
             found.append(Matrix(graph, value, not direct, direct + turned, lookups))
     return found

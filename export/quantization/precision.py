@@ -10,13 +10,14 @@ import onnx_ir as ir
 
 from mdha._progress import Progress
 from mdha.runtime.bundle.files import Bundle
-from mdha.runtime.graph.accumulation import sum_in_fp32
 from mdha.runtime.graph.composites import lift
 from mdha.runtime.graph.editing import read_graph, tidy
+from mdha.runtime.lowering.gpu.accumulation import sum_in_fp32
 from mdha.runtime.parity.cases import Case
 from mdha.runtime.parity.tolerances import tolerances_for
 
-from ..trace.canonical import write_graph
+from ..canonical import write_graph
+from ..data.edges import RARE
 from .calibration import Loss, activation_peaks, activation_statistics
 from .formats import Scheme
 from .half_precision import HalfPrecision, floats_of
@@ -38,10 +39,12 @@ def reduce_precision(bundle: Bundle, data: list[Case], progress: Progress, built
     """
     manifest = bundle.manifest
     scheme = Scheme(manifest.precision, manifest.target)
-    held = max(1, len(data) // 5) if scheme.rounds_weights else 0
-    held_out, seen = data[:held], data[held:] or data
+    rare, usual = ([x for x in data if x.name.startswith(RARE) == wanted] for wanted in (True, False))
+    held = max(1, len(usual) // 5) if scheme.rounds_weights else 0
+    held_out, seen = usual[:held], usual[held:] or usual
     if built_in and scheme.compensates and manifest.kind == "decoder":
         sampled = sampled_cases(bundle, progress)
+        # The samples take the place of half of the running text.
         held_out, seen = held_out + sampled[:1], seen[::-2] + sampled[1:]
     if scheme.rounds_activations:
         seen = seen + longest_case(seen, manifest.limits.max_length or 0)
@@ -51,7 +54,7 @@ def reduce_precision(bundle: Bundle, data: list[Case], progress: Progress, built
             split_gemms(model)
         matrices = find_matrices(models)
         inputs = {matrix.input for matrix in matrices if matrix.input}
-        moments = activation_statistics(bundle, seen, inputs, scheme.compensates)
+        moments = activation_statistics(bundle, seen, rare, inputs, scheme.compensates)
         condition_inputs(matrices, moments, scheme, {stage.name for stage in manifest.stages})
     if scheme.rounds_weights:
         share, limits = _BUDGET_SHARES[manifest.precision], tolerances_for(manifest.precision, manifest.tolerances)

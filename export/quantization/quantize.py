@@ -15,6 +15,7 @@ import torch
 from mdha._progress import Progress
 from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.graph.editing import Builder, add_weight, array_of, inputs_of, values_of
+from mdha.runtime.graph.tables import dequantise_last
 from mdha.runtime.parity.cases import Case
 
 from .activations import InputRounding, input_scale, searched_smoothing
@@ -199,6 +200,8 @@ def _write(matrix: Matrix, choice: _Choice, half_scales: bool) -> None:
         wide = op("Cast", scales, to=ir.DataType.FLOAT) if half_scales else scales
         node.replace_input_with(index, op("DequantizeLinear", codes, wide, **layout))
         op.insert_before(node, f"{node.name}/weight")
+        if matrix.lookups:
+            dequantise_last(node)
     if choice.input:
         op, (product,) = Builder(), matrix.products
         product.replace_input_with(0, choice.input.write(op, graph, inputs_of(product)[0], matrix.name))

@@ -7,7 +7,8 @@ import numpy as np
 from mdha._progress import Progress
 from mdha.runtime.backends.cpu import CpuBackend
 from mdha.runtime.bundle.files import Bundle
-from mdha.runtime.engine.sampler import NonFiniteError, Sampler, SamplingParams
+from mdha.runtime.engine.sampler import NonFiniteError, Sampler
+from mdha.runtime.engine.settings import SamplingParams
 from mdha.runtime.parity.cases import Case, Row
 from mdha.runtime.state.pool import Pool
 

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,10 @@ from pydantic import ValidationError
 
 from mdha import __version__
 from mdha._progress import Progress, silent
-from mdha.errors import BackendError, InputError, UnavailableError, invalid_fields
+from mdha.errors import BackendError, InputError, ParityError, UnavailableError, invalid_fields
 from mdha.runtime.backends.gpu import describe_gpu
-from mdha.runtime.bundle.engine_records import (
+from mdha.runtime.backends.tensorrt.backend import verdict_on
+from mdha.runtime.backends.tensorrt.records import (
     PACKAGES,
     BuildOptions,
     EngineRecord,
@@ -31,14 +32,19 @@ from mdha.runtime.bundle.engine_records import (
     import_tensorrt,
     lowering_hash,
     read_records,
+    staleness,
     this_platform,
 )
 from mdha.runtime.bundle.files import ENGINE_FILE, Bundle, digest, open_bundle
+from mdha.runtime.lowering.gpu.tensorrt import BUILDER_ENVIRONMENT, Form
+from mdha.runtime.parity.self_check import failures, verdicts
 
 from .cards import architecture, beyond_rtx
 from .contract import check_contract
+from .ladder import fault_of, gpu_for, rungs
 
 _WORKER = [sys.executable, "-P", "-m", "mdha.export.tensorrt.builder_process"]
+_UNCHECKED = "warning: the self-check is left to the first load, as {}"
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,7 @@ def build(
     """Adds an engine to the bundle, unless an up-to-date one is there.
 
     TensorRT builds for the GPU `device`. TensorRT-RTX needs no GPU, and builds for `archs` such as "sm89" or "L4".
+    Where the GPU runs the engine, only one that passes the self-check is kept. If no form does, raises `ParityError`.
     """
     opened = open_bundle(bundle)
     try:
@@ -74,23 +81,76 @@ def build(
         )
     except ValidationError as error:
         raise InputError(invalid_fields(error)) from None
-    record, folder = _planned(opened, options, device), opened.path / "engines"
-    if (current := _up_to_date(opened, record)) is None:
-        record.notes += (departures := check_contract(opened, options.plugin))
+    planned, folder = _planned(opened, options, device), opened.path / "engines"
+    gpu, current = gpu_for(opened, planned, device), _up_to_date(opened, planned)
+    fault = current and _fault_of_current(opened, current, gpu, device, progress)
+    if current and not fault:
+        return Built([folder / file for file in current.plans.values()], True, current.notes)
+    planned.notes += (departures := check_contract(opened, options.plugin))
+    try:
+        folder.mkdir(exist_ok=True)
+        with FileLock(folder / ".lock"), tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as work:
+            faults = {current.form: fault} if current and fault else {}
+            built = _first_to_pass(opened, rungs(opened, planned, current), faults, Path(work), gpu, device, progress)
+            _publish(opened, built, Path(work))
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}; build in a writable copy") from None
+    except BackendError as error:
+        raise BackendError("; ".join([str(error), *departures])) from None
+    return Built([folder / file for file in built.plans.values()], False, built.notes)
+
+
+def _fault_of_current(
+    bundle: Bundle, record: EngineRecord, gpu: dict[str, str] | None, device: int, progress: Progress
+) -> str | None:
+    """An engine that was built elsewhere, or under another driver, is checked before it is reused."""
+    known = verdict_on(record, failures(bundle), gpu or {})
+    if known or gpu is None or verdict_on(record, verdicts(bundle), gpu):
+        return known
+    try:
+        return fault_of(bundle, record, bundle.path / "engines", device, progress)
+    except UnavailableError as error:
+        record.notes.append(_UNCHECKED.format(error))
+        return None
+
+
+def _first_to_pass(
+    bundle: Bundle,
+    records: Iterable[EngineRecord],
+    faults: dict[Form, str],
+    work: Path,
+    gpu: dict[str, str] | None,
+    device: int,
+    progress: Progress,
+) -> EngineRecord:
+    """`faults` says why each form so far has failed. Without a GPU, the first that builds is taken."""
+    any_built = bool(faults)
+    for wanted in (record for record in records if record.form not in faults):
         try:
-            folder.mkdir(exist_ok=True)
-            with (
-                FileLock(folder / ".lock"),
-                tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as work,
-            ):
-                built = _build_in_child(opened, record, Path(work), device, progress)
-                _publish(opened, built, Path(work))
-        except OSError as error:
-            raise InputError(f"cannot write to {folder}: {error.strerror}; build in a writable copy") from None
+            record = _build_in_child(bundle, wanted, work, device, progress)
         except BackendError as error:
-            raise BackendError("; ".join([str(error), *departures])) from None
-    final = current or built
-    return Built([folder / file for file in final.plans.values()], current is not None, final.notes)
+            if not any_built and wanted.form != "fused in fp32":
+                raise
+            faults[wanted.form] = str(error)
+            continue
+        any_built = True
+        record.notes += [f"the form {form!r} failed: {fault}" for form, fault in faults.items()]
+        if gpu is None:
+            return record
+        try:
+            fault = fault_of(bundle, record, work, device, progress)
+        except UnavailableError as error:
+            record.notes.append(_UNCHECKED.format(error))
+            return record
+        if fault is None:
+            record.self_check = f"passed on {gpu['gpu']}, driver {gpu['driver']}"
+            record.notes.append(f"the form {record.form!r} {record.self_check}")
+            return record
+        faults[record.form] = fault
+    raise ParityError(
+        f"no engine passed the self-check, so none was kept (tried: {', '.join(faults)}). The last: "
+        f"{list(faults.values())[-1]}; use the cuda back end, or another precision or release of TensorRT"
+    )
 
 
 def _flavour(options: BuildOptions) -> Flavour:
@@ -115,6 +175,8 @@ def _planned(bundle: Bundle, options: BuildOptions, device: int) -> EngineRecord
             raise beyond_rtx(unknown[0], known)
         if options.version_compatible or options.hardware_compatibility != "none":
             raise InputError("the compatibility options are TensorRT's; with TensorRT-RTX, name the GPUs with --arch")
+        if device and not _has_gpu(device):
+            raise InputError("TensorRT-RTX builds without a GPU; leave --device out, and name the GPUs with --arch")
         precision = bundle.manifest.precision
         if lacking := [arch for arch in options.archs if not has_precision(arch, precision)]:
             able = ", ".join(arch for arch in known if has_precision(arch, precision))
@@ -142,10 +204,17 @@ def _planned(bundle: Bundle, options: BuildOptions, device: int) -> EngineRecord
     return EngineRecord(key=key, **fields)
 
 
+def _has_gpu(device: int) -> bool:
+    try:
+        return bool(describe_gpu(device))
+    except UnavailableError:
+        return False
+
+
 def _up_to_date(bundle: Bundle, wanted: EngineRecord) -> EngineRecord | None:
     for record in read_records(bundle, strict=False):
         same = record.model_dump(include={"key", "version", "targets"}).items() <= wanted.model_dump().items()
-        if same and not damage(record, bundle):
+        if same and not damage(record, bundle) and (record.form == "fused" or not staleness(record, bundle)):
             return record
     return None
 
@@ -159,6 +228,7 @@ def _build_in_child(bundle: Bundle, record: EngineRecord, work: Path, device: in
     }
     (work / "job.json").write_text(json.dumps(job | {"device": device}), "utf-8")
     environment = os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(record.flavour == "rtx"))}
+    environment |= BUILDER_ENVIRONMENT.get(record.form, {})
     last: dict[str, Any] = {}
     progress("Building the engine", 0, 0)
     with (work / "log").open("wb") as log:

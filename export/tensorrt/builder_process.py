@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -14,14 +15,17 @@ from mdha.errors import BackendError, MdhaError
 from mdha.plugins import causal_conv
 from mdha.plugins.kernel import check_compiler
 from mdha.runtime.backends.gpu import describe_gpu, list_gpus, select_gpu
-from mdha.runtime.bundle.engine_records import EngineRecord, import_tensorrt, profiles, step_vocabulary
+from mdha.runtime.backends.tensorrt.records import EngineRecord, import_tensorrt, profiles
 from mdha.runtime.bundle.files import Bundle, check_files, digest, file_hash
 from mdha.runtime.bundle.manifest import Manifest
+from mdha.runtime.lowering.gpu.tensorrt import Form
 from mdha.runtime.parity.self_check import cache_folder
 
 from .network import Parsed, parse_graph
 
 Send = Callable[[dict[str, Any]], None]
+_MEMORY = re.compile(r"Total (Activation|Weights) Memory: (\d+)")
+_WITHOUT_A_KERNEL: dict[Form, Form] = {"fused in fp32": "fused", "fused": "decomposed"}
 
 
 def _logger(trt: Any) -> Any:
@@ -29,11 +33,14 @@ def _logger(trt: Any) -> Any:
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
+            self.memory: dict[str, list[int]] = {}
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
                 self.errors.append(" ".join(message.split()))
                 print(message, file=sys.stderr, flush=True)
+            elif found := _MEMORY.search(message):  # Without a GPU, the log is the only place that has these.
+                self.memory.setdefault(found[1], []).append(int(found[2]))
 
     return Logger()
 
@@ -114,31 +121,24 @@ def _build_plan(parsed: Parsed, config: Any, timings: str | None) -> Any:
 def _best_plan(
     trt: Any, logger: Any, monitor: Any, bundle: Bundle, graph: str, record: EngineRecord, timings: str | None
 ) -> tuple[Parsed, Any]:
-    """Tries the forms of attention, best first, and notes in `record` what it had to give up."""
-    in_place = record.flavour == "rtx" or int(record.version.partition(".")[0]) >= 11
-    fused = True
+    """Builds the form in `record`, or the next for which TensorRT has kernels, and notes there what it gave up."""
+    form = record.form
     while True:
         logger.errors.clear()
-        try:
-            parsed = parse_graph(trt, logger, bundle, graph, record.options.plugin, fused, in_place)
-        except BackendError:
-            if not in_place:
-                raise
-            in_place = False
-            continue
+        logger.memory.clear()
+        parsed = parse_graph(trt, logger, bundle, graph, record.options.plugin, form)
         try:
             config = make_config(trt, parsed, bundle, graph, record, monitor, timings)
         except TypeError:  # Polygraphy passes on the None that TensorRT makes of a damaged cache.
             config = make_config(trt, parsed, bundle, graph, record, monitor)
-        plan, form = _build_plan(parsed, config, timings), parsed.attention
-        if plan is not None or form == "decomposed":
+        plan = _build_plan(parsed, config, timings)
+        if plan is not None or "fused attentions" not in parsed.rewrites:
             break
-        in_place, fused = False, form == "in place"
-    record.attention[graph] = form
-    if not fused:
-        record.notes.append(f"TensorRT has no fused attention kernel for the {graph} graph, and decomposes it")
-    elif form == "fused" and not in_place and step_vocabulary(bundle.manifest, graph):
-        record.notes.append("this TensorRT cannot read the KV cache in place, so each step copies the window")
+        form = _WITHOUT_A_KERNEL[form]
+    if form == "decomposed" != record.form:
+        record.notes.append(f"TensorRT has no fused attention kernel for the {graph} graph, so it is decomposed")
+    unfused = form in _WITHOUT_A_KERNEL and "fused attentions" not in parsed.rewrites
+    record.attention[graph] = "decomposed" if unfused else form
     return parsed, plan
 
 
@@ -157,12 +157,16 @@ def build_plans(bundle: Bundle, record: EngineRecord, work: Path, device: int, s
         if plan is None:
             cause = "".join(logger.errors[-1:])[:500] or "it gave no reason"
             raise BackendError(f"TensorRT could not build the {graph} graph: {cause}")
-        file = record.plans[graph] = f"{record.name}.{graph}.{record.key[:8]}.engine"
+        file = record.plans[graph] = f"{record.name}.{graph}.{digest([record.key, record.form])[:8]}.engine"
         with (work / file).open("wb") as stream:
             stream.write(plan)
             stream.flush()
             os.fsync(stream.fileno())
         record.sha256[graph] = file_hash(work / file)
+        record.interface[graph] = parsed.interface
+        if scratch := logger.memory.get("Activation"):
+            record.scratch_bytes[graph] = scratch
+        record.weight_bytes[graph] = max(logger.memory.get("Weights", [(work / file).stat().st_size]))
         for name, count in parsed.rewrites.items():
             record.rewrites[name] = record.rewrites.get(name, 0) + count
 

@@ -11,11 +11,11 @@ import onnx_ir as ir
 from onnx_ir import DataType as T
 
 from mdha.plugins.causal_conv import NAMESPACE
-from mdha.runtime.bundle.engine_records import step_vocabulary
+from mdha.runtime.backends.tensorrt.records import step_vocabulary
 from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.bundle.manifest import Manifest
 from mdha.runtime.graph.editing import array_of, attributes_of, inputs_of, made_by
-from mdha.runtime.graph.tensorrt import lower_for_tensorrt
+from mdha.runtime.lowering.gpu.tensorrt import lower_for_tensorrt
 
 from . import operators
 
@@ -30,7 +30,7 @@ def check_contract(bundle: Bundle, plugin: bool) -> list[str]:
     notes = []
     for graph, spec in bundle.manifest.graphs.items():
         model = bundle.read_graph(graph)
-        lower_for_tensorrt(model, plugin, True, True, step_vocabulary(bundle.manifest, graph))
+        lower_for_tensorrt(model, plugin, "fused", step_vocabulary(bundle.manifest, graph))
         notes += departures(model, bundle.manifest, spec.file)
     return notes
 
@@ -62,7 +62,7 @@ def departures(model: ir.Model, manifest: Manifest, file: str) -> list[str]:
 def _operator(node: ir.Node) -> Iterator[str]:
     if node.domain == NAMESPACE:
         return
-    if node.op_type not in operators.TYPES or (node.domain and not node.op_type.startswith("TRT_")):
+    if node.op_type not in operators.TYPES or node.domain:
         yield f"TensorRT does not document the operator {node.op_type}"
         return
     typed = [] if node.op_type in operators.TYPED_BY_RESULT else inputs_of(node)[:1]
@@ -83,7 +83,7 @@ def _restrictions(node: ir.Node) -> Iterator[str]:
             yield f"{refusal} {key}={value}"
     if name in operators.RANKS and inputs[0].shape is not None and len(inputs[0].shape) not in operators.RANKS[name]:
         yield f"{refusal} a {len(inputs[0].shape)}D input"
-    if name in operators.CONSTANT_INPUTS and any(x is not None and not _is_constant(x) for x in inputs[1:2]):
+    if name in operators.CONSTANT_INPUTS and any(x is not None and not is_constant(x) for x in inputs[1:2]):
         yield f"{refusal} its {operators.CONSTANT_INPUTS[name]} computed at run time"
     if name in operators.ONE_OUTPUT and any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
         yield f"{refusal} a second output"
@@ -139,13 +139,13 @@ def _quantisation(node: ir.Node) -> Iterator[str]:
     if zero is not None and (not _is_stored(zero) or array_of(zero).astype(float).any()):
         yield "TensorRT takes no zero point but 0"
     if not _is_stored(scale):
-        if not _is_constant(scale):
+        if not is_constant(scale):
             yield "TensorRT needs scales that are known at build time"
     elif not (array_of(scale).astype(float) > 0).all():
         yield "TensorRT needs positive scales"
     if node.op_type == "QuantizeLinear":  # Its DequantizeLinear has the same layout.
         return
-    if not _is_constant(data):
+    if not is_constant(data):
         if data.dtype == T.INT4:
             yield "TensorRT documents int4 for weights only"
         if scale.shape is not None and any(size != 1 for size in scale.shape):
@@ -190,7 +190,7 @@ def _is_stored(value: ir.Value) -> bool:
     return ir.convenience.get_const_tensor(value) is not None
 
 
-def _is_constant(value: ir.Value) -> bool:
+def is_constant(value: ir.Value) -> bool:
     """Stored, or computed from stored values alone."""
     pending, seen = [value], {value}
     while pending:

@@ -6,10 +6,12 @@ from typing import Any
 import onnx_ir as ir
 
 from mdha.errors import BackendError
+from mdha.runtime.backends.tensorrt.records import profiles, step_vocabulary
 from mdha.runtime.bundle.checked import private_weights
-from mdha.runtime.bundle.engine_records import AttentionForm, step_vocabulary
 from mdha.runtime.bundle.files import Bundle
-from mdha.runtime.graph.tensorrt import lower_for_tensorrt
+from mdha.runtime.bundle.interface import Interface
+from mdha.runtime.lowering.gpu.tensorrt import Form, lower_for_tensorrt
+from mdha.runtime.lowering.interface import describe
 
 
 @dataclass
@@ -19,20 +21,13 @@ class Parsed:
     parser: Any
     """It owns the network's weights, so it must live as long."""
     rewrites: dict[str, int]
-
-    @property
-    def attention(self) -> AttentionForm:
-        if "attentions in place" in self.rewrites:
-            return "in place"
-        return "fused" if "fused attentions" in self.rewrites else "decomposed"
+    interface: Interface
 
 
-def parse_graph(
-    trt: Any, logger: Any, bundle: Bundle, graph: str, plugin: bool, fused_attention: bool, in_place: bool = True
-) -> Parsed:
+def parse_graph(trt: Any, logger: Any, bundle: Bundle, graph: str, plugin: bool, form: Form = "fused") -> Parsed:
     path = bundle.path / bundle.manifest.graphs[graph].file
     model = bundle.read_graph(graph)
-    rewrites = lower_for_tensorrt(model, plugin, fused_attention, in_place, step_vocabulary(bundle.manifest, graph))
+    rewrites = lower_for_tensorrt(model, plugin, form, step_vocabulary(bundle.manifest, graph))
     if plugin and graph == "model" and "plugin convolutions" not in rewrites:
         raise BackendError("this model has no causal depthwise convolution with state; leave --plugin out")
     builder = trt.Builder(logger)
@@ -50,4 +45,6 @@ def parse_graph(
             f"TensorRT cannot parse node {error.node_name()!r} ({error.node_operator()}) of {path.name}: "
             f"{' '.join(error.desc().split())[:300]}; change that operation, or use the cuda back end"
         )
-    return Parsed(builder, network, parser, rewrites)
+    manifest = bundle.manifest
+    interface = describe(manifest, manifest.graphs[graph], model, profiles(manifest, graph), "tensorrt")
+    return Parsed(builder, network, parser, rewrites, interface)

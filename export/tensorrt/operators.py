@@ -16,7 +16,7 @@ _GROUPS = {
         Log LogSoftmax LRN LSTM LpNormalization LpPool MatMul MaxPool MeanVarianceNormalization PRelu QuantizeLinear
         RandomNormal RandomNormalLike RandomUniform RandomUniformLike Reciprocal Resize RMSNormalization RNN
         RotaryEmbedding Round Scan Selu Sigmoid Sin Sinh Softmax Softplus Softsign Sqrt Tan Tanh ThresholdedRelu
-        TRT_Attention Upsample""",
+        Upsample""",
     _NUMBERS: """
         Abs Add ArgMax ArgMin DepthToSpace Div Equal Gelu Greater GreaterOrEqual IsNaN Less LessOrEqual Max Mean Min Mod
         Mul Neg Pad Pow Range ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
@@ -55,11 +55,19 @@ ATTRIBUTES: dict[str, dict[str, set[int | str]]] = {
         "keep_aspect_ratio_policy": {"stretch"},
         "mode": {"linear", "nearest"},
     },
+    "ScatterElements": {"reduction": {"none"}},
     "ScatterND": {"reduction": {"none"}},
     "TensorScatter": {"axis": {-2, 2}, "mode": {"linear"}},
     "TopK": {"sorted": {1}},
 }
 """The values that an attribute may have, where not all are documented."""
+BUILD_ALL_THE_SAME = {("Resize", "mode"), ("TopK", "sorted")}
+"""Attributes whose other values build too."""
+NO_INTEGERS = {"Einsum", "Gemm", "MatMul", "MaxPool", "PRelu", "ReduceL2", "ReduceLogSumExp", "Resize"}
+"""ONNX has them for integers too, which TensorRT refuses."""
+SIZED_BY_DATA = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+NOT_IN_EVERY_PARSER = {"DeformConv", "RoiAlign"}
+"""They need a plugin, and TensorRT-RTX has none."""
 RANKS = {
     "Attention": {4},
     "AveragePool": {4, 5},

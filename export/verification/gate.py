@@ -3,29 +3,49 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from mdha._progress import Progress, silent
 from mdha.errors import InputError
-from mdha.runtime.backends import open_backend
 from mdha.runtime.backends.base import Backend
-from mdha.runtime.bundle.engine_records import check_engines
+from mdha.runtime.backends.tensorrt.records import check_engines
 from mdha.runtime.bundle.files import Bundle, open_bundle
+from mdha.runtime.loading import open_backend
 from mdha.runtime.parity.cases import Case, Results, load_cases
 from mdha.runtime.parity.check import check, new_report
-from mdha.runtime.parity.report import Report
+from mdha.runtime.parity.report import BEFORE_ROUNDING, Report
 from mdha.runtime.parity.self_check import remember
-from mdha.runtime.parity.tolerances import tolerances_for
+from mdha.runtime.parity.tolerances import before_rounding, check_overrides, tolerances_of
 from mdha.runtime.text.tokenizer import open_tokenizer
 
+_FOR_MEANS = "text"  # This case steadies the means that judge rounding. It takes no path that the others miss.
 
-def run_gate(bundle: Bundle, cases: list[Case], progress: Progress = silent) -> Report:
-    """Checks the canonical graph and its CPU lowering. Below fp32 it records the former's results in `cases`."""
+
+def check_before_rounding(bundle: Bundle, cases: list[Case], progress: Progress = silent) -> Report:
+    """Holds a graph that is still in fp32 to fp32's tolerances, or raises. Rounding would hide a small fault."""
+    from mdha.runtime.backends.onnx import CanonicalBackend
+
+    manifest = bundle.manifest.model_copy(update={"precision": "fp32", "tolerances": {}})
+    report = new_report(manifest, asdict(before_rounding(tolerances_of(bundle.manifest, {}))))
+    with closing(CanonicalBackend(replace(bundle, manifest=manifest), probes=_stages(bundle))) as backend:
+        backend.name = BEFORE_ROUNDING
+        check(backend, [case for case in cases if case.name != _FOR_MEANS], report, progress)
+    return report.require(
+        "; no bundle was written (if the model is this sensitive in fp32, raise the tolerance unrounded)"
+    )
+
+
+def run_gate(bundle: Bundle, cases: list[Case], progress: Progress = silent, unrounded: Report | None = None) -> Report:
+    """Checks the canonical graph and its CPU lowering. Below fp32 it records the former's results in `cases`.
+
+    The report opens with the measurements of `unrounded`.
+    """
     from mdha.runtime.backends.cpu import CpuBackend
 
     report = new_report(bundle.manifest)
+    report.measurements += unrounded.measurements if unrounded else []
     results = _check_canonical(bundle, cases, report, None, progress)
     if bundle.manifest.precision != "fp32":
         for case, result in zip(cases, results, strict=True):
@@ -88,12 +108,15 @@ def verify(
     """
     opened = open_bundle(bundle)
     check_engines(opened)
-    tolerances_for(opened.manifest.precision, tolerances or {})
+    check_overrides(opened.manifest.precision, tolerances or {}, exporting=False)
+    given = {"example_inputs": example_inputs, "reference": reference, "weights": weights}
+    idle = [name for name, value in given.items() if value is not None] + ["trust_remote_code"] * trust_remote_code
     if source is not None:
-        given = {"example_inputs": example_inputs, "reference": reference, "weights": weights}
         opened, cases = _from_source(opened, source, inputs, given | {"trust_remote_code": trust_remote_code}, progress)
     elif inputs is not None:
         raise InputError("--inputs needs --source, the model that computes the reference for them")
+    elif idle:
+        raise InputError(f"{idle[0]} is for reading a source; give --source, or leave it out")
     else:
         cases = load_cases(opened)
     report = new_report(opened.manifest, dict(tolerances or {}))
@@ -117,33 +140,33 @@ def _from_source(
     bundle: Bundle, source: Any, inputs: Any, given: dict[str, Any], progress: Progress
 ) -> tuple[Bundle, list[Case]]:
     """Cases with new references, and the bundle with a manifest that says where they came from."""
-    from ..trace.selection import Options, adapter_for
+    from ..tasks.select import Options, task_for
 
     manifest, options = bundle.manifest, Options(**given)
     if manifest.generates:
-        options.task = "generate"
+        options.task, options.output = "generate", manifest.config.get("output")
         options.tokenizer = open_tokenizer(bundle.file("tokenizer.json"))
     if manifest.kind == "module":
         specs = manifest.graphs["model"].inputs
         options.dynamic_axes = {x.name: {i: n for i, n in enumerate(x.shape) if isinstance(n, str)} for x in specs}
     if isinstance(source, str | os.PathLike) and os.path.isfile(source):
         options.heads = manifest.config.get("heads")
-    adapter = adapter_for(source, options, manifest.limits.max_length, manifest.limits.max_batch)
+    task = task_for(source, options, manifest.limits.max_length, manifest.limits.max_batch)
     pairs = {
-        "kind": (adapter.kind, manifest.kind),
-        "vocab_size": (adapter.text.vocab_size if adapter.text else 0, manifest.vocab_size),
-        "output or labels": (adapter.head, manifest.head),
-        "image size": [x and (x.size, x.channels) for x in (adapter.image, manifest.image)],
+        "kind": (task.kind, manifest.kind),
+        "vocab_size": (task.text.vocab_size if task.text else 0, manifest.vocab_size),
+        "output or labels": (task.head, manifest.head),
+        "image size": [x and (x.size, x.channels) for x in (task.image, manifest.image)],
     }
     for name, (theirs, ours) in pairs.items():
         if theirs != ours:
             raise InputError(f"the source is not this bundle's model: they differ in {name}")
-    cases = adapter.cases() if inputs is None else adapter.cases_from(Path(inputs), manifest)
+    cases = task.cases() if inputs is None else task.cases_from(Path(inputs), manifest)
     # A bundle from another release may keep other state for the same model, such as that of identity taps.
-    shapes = {spec.name: spec.shape for spec in adapter.state()}
+    shapes = {spec.name: spec.shape for spec in task.state()}
     excused = [spec.name for spec in manifest.state if shapes.get(spec.name) != spec.shape]
     for case in cases:
         case.excused = frozenset(excused)
     notes = [f"not compared, as the source has no such state: {', '.join(excused)}"] * bool(excused)
-    changes = {"reference": adapter.reference, "notes": [*manifest.notes, *notes]}
-    return replace(bundle, manifest=manifest.model_copy(update=changes)), adapter.record(cases, progress)
+    changes = {"reference": task.reference, "notes": [*manifest.notes, *notes]}
+    return replace(bundle, manifest=manifest.model_copy(update=changes)), task.record(cases, progress)

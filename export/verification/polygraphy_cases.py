@@ -17,6 +17,7 @@ from mdha.errors import InputError
 from mdha.runtime.backends.base import Arrays, Bindings, Bound
 from mdha.runtime.backends.onnx import CanonicalBackend
 from mdha.runtime.bundle.files import Bundle, open_bundle
+from mdha.runtime.parity.bans import set_apart
 from mdha.runtime.parity.cases import load_cases
 from mdha.runtime.parity.check import check, new_report
 
@@ -55,21 +56,30 @@ def _holds_our_cases(folder: Path) -> bool:
         return stream.read(256).translate(None, b" \r\n").startswith(b'{"lst":[["mdha",')
 
 
+def check_polygraphy(path: str | os.PathLike[str], folder: Path) -> None:
+    """Refuses, before any work, what `write_polygraphy_cases` could not do."""
+    manifest = open_bundle(path).manifest
+    if manifest.precision != "fp32" and (manifest.precision not in ("int8", "int4") or manifest.target != "cpu"):
+        raise InputError(
+            "this bundle's half precision is only simulated here, so Polygraphy cannot repeat it; "
+            "use an fp32 bundle, or int8 or int4 for the cpu target"
+        )
+    for name in ("inputs.json", "outputs.json") if folder.exists() else ():
+        check_overwritable(folder / name, lambda _: _holds_our_cases(folder), "a recorded case")
+
+
 def write_polygraphy_cases(path: str | os.PathLike[str], folder: Path) -> str:
     """Returns the command that repeats them."""
     from polygraphy.comparator import IterationResult, RunResults
     from polygraphy.json import to_json
 
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in ("inputs.json", "outputs.json"):
-        check_overwritable(folder / name, lambda _: _holds_our_cases(folder), "a recorded case")
+    check_polygraphy(path, folder)
     bundle = open_bundle(path)
     report = new_report(bundle.manifest)
     with closing(_Recording(bundle)) as backend:
-        if backend.simulated:
-            raise InputError(f"{bundle.manifest.precision} is only simulated here; use an fp32, int8 or int4 bundle")
         check(backend, load_cases(bundle), report)
     report.require()
+    folder.mkdir(parents=True, exist_ok=True)
     results = RunResults()
     results.append(("mdha", [IterationResult(outputs, runner_name="mdha") for _, outputs in backend.calls]))
     write_file(folder / "outputs.json", to_json(results).encode())
@@ -77,8 +87,10 @@ def write_polygraphy_cases(path: str | os.PathLike[str], folder: Path) -> str:
 
     # Polygraphy's onnxruntime fuses Q/DQ weights with activation quantisation, as the cpu back end does.
     share = report.tolerances["activations"]
-    largest = max(float(np.abs(x[np.isfinite(x)]).max(initial=0)) for _, out in backend.calls for x in out.values())
+    outputs = [x.reshape(-1) for _, found in backend.calls for x in found.values()]
+    largest = max(float(np.abs(x[np.isfinite(x) & ~set_apart(x)]).max(initial=0)) for x in outputs)
     files = ["--load-inputs", str(folder / "inputs.json"), "--load-outputs", str(folder / "outputs.json")]
     limits = ["--atol", f"{share * largest:.2g}", "--rtol", "0"]
+    limits += ["--infinities-compare-equal"] * any(np.isinf(x).any() for x in outputs)
     model = str(Path(path) / "model.onnx")
     return shlex.join(["polygraphy", "run", model, "--onnxrt", *files, *limits])

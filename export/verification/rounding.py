@@ -9,7 +9,7 @@ from mdha._progress import Progress
 from mdha.runtime.backends.base import Arrays
 from mdha.runtime.backends.onnx import CanonicalBackend
 from mdha.runtime.bundle.files import Bundle
-from mdha.runtime.graph.emulation import emulate_narrow_floats
+from mdha.runtime.lowering.emulation import emulate_narrow_floats
 from mdha.runtime.parity.cases import Case
 from mdha.runtime.parity.check import check, new_report
 

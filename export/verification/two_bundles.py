@@ -1,7 +1,6 @@
 """What `mdha compare` measures: how far one bundle's results are from another's, and what each costs."""
 
 import os
-from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
@@ -10,20 +9,19 @@ import numpy as np
 
 from mdha._progress import Progress, silent
 from mdha.errors import BackendError, InputError
-from mdha.runtime.backends import open_backend
 from mdha.runtime.bundle.files import open_bundle
+from mdha.runtime.diagnostics.timing import time_engines
 from mdha.runtime.engine.engine import Engine
-from mdha.runtime.engine.timing import time_engines
+from mdha.runtime.engine.sampler import NonFiniteError
 from mdha.runtime.inputs.arrays import checked, read_inputs
+from mdha.runtime.loading import open_backend
 from mdha.runtime.parity.cases import Case, array_cases, load_cases
-from mdha.runtime.parity.compare import divergence, tensor_error
-from mdha.runtime.state.shortlist import log_sum_exp
+from mdha.runtime.parity.metrics import logit_divergences, tensor_error
 
-from .corpus import MAX_USER_TOKENS, read_sequences
+from ..data.corpus import MAX_USER_TOKENS, read_sequences
 
 Arrays = dict[str, np.ndarray]
-_PIECE, _ROWS_AT_ONCE = 512, 32
-_LEAST_LOGPROB = -700  # Stands for a masked token's minus infinity: its exponential is still a float64.
+_PIECE = 512
 
 
 def compare_bundles(
@@ -122,8 +120,15 @@ def _generators(
     rows: list[np.ndarray] = []
     for done, (ids, source) in enumerate(sequences):
         progress("Running both bundles", done, len(sequences))
-        rows += _distributions(*(engine.logits(ids, source) for engine in engines))
+        rows.append(_distributions(*(_logits(engine, ids, source) for engine in engines)))
     return _means(rows)
+
+
+def _logits(engine: Engine, ids: list[int], source: list[int] | None) -> np.ndarray:
+    try:
+        return engine.logits(ids, source)
+    except NonFiniteError:
+        return np.full((1, 1), np.nan)  # `_require_numbers` says whose.
 
 
 def _stateless(engines: list[Engine], batches: list[Arrays], progress: Progress) -> dict[str, Any]:
@@ -136,21 +141,16 @@ def _stateless(engines: list[Engine], batches: list[Arrays], progress: Progress)
             if theirs[name].shape != ours[name].shape:
                 raise InputError(f"the bundles give {name} in different shapes, so it cannot be compared")
             _require_numbers(theirs[name], ours[name])
-            with np.errstate(invalid="ignore"):
-                error = tensor_error(theirs[name].astype(float), ours[name].astype(float))
-            errors[name] = max(errors.get(name, 0.0), error)
+            errors[name] = max(errors.get(name, 0.0), tensor_error(theirs[name], ours[name]))
             if name in ("scores", "logits") and theirs[name].ndim > 1 and theirs[name].shape[-1] > 1:
-                rows += _distributions(*(x[name].reshape(-1, x[name].shape[-1]) for x in (theirs, ours)))
+                rows.append(_distributions(*(x[name].reshape(-1, x[name].shape[-1]) for x in (theirs, ours))))
     return _means(rows) | {"output_error": {name: x if np.isfinite(x) else None for name, x in errors.items()}}
 
 
-def _distributions(theirs: np.ndarray, ours: np.ndarray) -> Iterator[np.ndarray]:
+def _distributions(theirs: np.ndarray, ours: np.ndarray) -> np.ndarray:
     """Each row's KL over all classes, and whether both choose the same one."""
     _require_numbers(theirs, ours)
-    for start in range(0, len(theirs), _ROWS_AT_ONCE):
-        logits = [x[start : start + _ROWS_AT_ONCE].astype(float) for x in (theirs, ours)]
-        p, q = (np.maximum(x - log_sum_exp(x), _LEAST_LOGPROB) for x in logits)
-        yield np.column_stack([divergence(np.exp(p), q - p), p.argmax(1) == q.argmax(1)])
+    return np.column_stack([logit_divergences(theirs, ours), theirs.argmax(1) == ours.argmax(1)])
 
 
 def _require_numbers(*results: np.ndarray) -> None:

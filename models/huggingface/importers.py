@@ -16,8 +16,9 @@ from ..decoder import Decoder
 from ..mapping import assembled, renamed
 from ..vision import VisionTransformer
 from .images import image_fields
-from .pretrained import Pretrained, open_pretrained, read_config
+from .pretrained import Pretrained, open_pretrained, read_config, weights_of
 from .repository import Repository, quiet
+from .tokenizer import check_texts
 
 Tensors = dict[str, Tensor]
 Imported = tuple[Architecture, Tensors, list[str]]
@@ -36,7 +37,7 @@ _PROBE_TOLERANCE = 1e-3  # Of the largest logit. Rounding stays below a tenth of
 
 def load_imported(source: str | os.PathLike[str]) -> Architecture:
     # The config comes first, so that an unsupported model is refused before its weights arrive.
-    _importer(read_config(Repository.of(source, False)))
+    _importer(read_config(weights_of(Repository.of(source, False))))
     return imported(open_pretrained(source))
 
 
@@ -49,6 +50,9 @@ def imported(pretrained: Pretrained) -> Architecture:
     assembled(model, tensors, [*zeros, "layers.*.attention.conv.bias"])
     _check(model, pretrained)
     model.tokenizer, model._chat = pretrained.text.tokenizer, pretrained.text.chat
+    model._generation = pretrained.text.generation
+    if (core := pretrained.text.tokenizer) is not None:
+        check_texts(pretrained.text.original, lambda text: core.encode(text).ids)
     model._origin = Origin(f"transformers' {type(pretrained.module).__name__}")
     return model
 
@@ -75,7 +79,7 @@ def _check(model: Architecture, pretrained: Pretrained) -> None:
     name, source = type(pretrained.module).__name__, pretrained.repository
     try:
         with quiet():
-            theirs = pretrained.module(probe)[0]
+            theirs = (pretrained.unmerged or pretrained.module)(probe)[0]
     except Exception as error:  # a config that transformers loads may still fail in any way
         raise InputError(f"transformers loads {source}, but its {name} does not run: {brief(error)}") from error
     gap = float((model(probe) - theirs).abs().max() / theirs.abs().max().clamp(min=1e-6))

@@ -12,7 +12,9 @@ from mdha.errors import InputError
 
 from ..tensor_files import some
 from ..text import Text
-from .repository import TRUST, Repository
+from .adapters import adapted, base_of, merged
+from .generation import generation_settings
+from .repository import ADAPTER, TRUST, Repository
 from .tokenizer import read_text_settings
 
 Kind = Literal["causal", "seq2seq", "image_classifier"]
@@ -25,8 +27,6 @@ _AUTO_CLASSES: dict[Kind, str] = {
 _OTHER_HEADS = re.compile(r"For(SequenceClassification|TokenClassification|QuestionAnswering|MaskedLM|MultipleChoice)$")
 # Masks and tables that older versions saved, and a pooler that the head does not read.
 _NO_WEIGHTS = re.compile(r"\.(masked_bias|(attn|attention)\.bias|causal_mask|inv_freq|position_ids)$|\bpooler\.")
-# What in a generation config does not change the choice of tokens.
-_NEUTRAL = re.compile(r"_|(bos|eos|pad|decoder_start)_token_id|transformers_version|.*cache|output_|return_|max_")
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,9 @@ class Pretrained:
     """A sequence-to-sequence model's first target token."""
     max_length: int | None
     notes: tuple[str, ...]
-    """What the files hold that a bundle does not."""
     repository: Repository
+    unmerged: Any = None
+    """The model with its adapter beside the weights, if `module` has one merged into them."""
 
 
 def open_pretrained(
@@ -54,19 +55,41 @@ def open_pretrained(
     Without `own_tokenizer` the caller has another one, so the model's need not be usable.
     """
     repository = Repository.of(source, trust_remote_code)
-    config = read_config(repository)
-    kind = _kind(config, repository)
-    module, notes = _module(repository, config, kind)
+    base = weights_of(repository)
+    config = read_config(base)
+    kind = _kind(config, base)
+    module, notes = _module(base, config, kind)
+    if base is not repository and repository.has("generation_config.json"):
+        from transformers import GenerationConfig
+
+        module.generation_config = repository.load("generation config", GenerationConfig)
+    unmerged = None
+    if repository.has(ADAPTER):
+        module, unmerged = merged(adapted(module, repository), f"the adapter of {repository}")
     if kind == "image_classifier":
-        return Pretrained(module, kind, _name(module), Text(), None, None, None, notes, repository)
+        processed = repository if repository.has("preprocessor_config.json") else base
+        return Pretrained(module, kind, _name(module), Text(), None, None, None, notes, processed, unmerged)
 
     try:
-        text = read_text_settings(repository)
+        text = read_text_settings(*dict.fromkeys([repository, base]))
     except InputError as error:
         if own_tokenizer:
             raise InputError(f"{error}; or give another with --tokenizer") from error
         text = Text()
-    return _language_model(module, kind, text, notes, repository)
+    return replace(_language_model(module, kind, text, notes, repository), unmerged=unmerged)
+
+
+def weights_of(repository: Repository) -> Repository:
+    """Where the model's weights are, unless its files show that they are not all that it is."""
+    base = repository if repository.has("modules.json") else base_of(repository)
+    if base.has("modules.json"):
+        raise InputError(
+            f"{base} is a sentence-transformers model (it has modules.json), which embeds or scores texts and does "
+            "not generate; export the module with example_inputs"
+        )
+    if base.trust_remote_code and base.has("custom_generate/generate.py"):
+        raise InputError(f"{base} generates with its own code, custom_generate/generate.py; move that folder away")
+    return base
 
 
 def pretrained_of(module: Any) -> Pretrained | None:
@@ -74,6 +97,7 @@ def pretrained_of(module: Any) -> Pretrained | None:
     transformers = sys.modules.get("transformers")
     if transformers is None or not isinstance(module, transformers.PreTrainedModel) or not module.can_generate():
         return None
+    _refuse_quantized(module.config, "the model")
     module.set_experts_implementation("batched_mm")
     if module.config._attn_implementation not in ("eager", "sdpa"):
         module.set_attn_implementation("eager")
@@ -89,7 +113,8 @@ def _language_model(module: Any, kind: Kind, text: Text, notes: tuple[str, ...],
     size = getattr(module.get_output_embeddings(), "out_features", None) or decoder.vocab_size
     # A chat model's end of turn is often named only as its tokenizer's `eos_token`.
     ends = dict.fromkeys([*_ids(module, "eos_token_id"), *text.eos_ids])
-    text = replace(text, eos_ids=tuple(token for token in ends if 0 <= token < size))
+    settings, idle = generation_settings(module.generation_config, str(repository or "the model"))
+    text = replace(text, eos_ids=tuple(x for x in ends if 0 <= x < size), generation=text.generation | settings)
     start = None
     if kind == "seq2seq":
         start = next(iter(_ids(module, "decoder_start_token_id") or _ids(module, "bos_token_id")), None)
@@ -99,15 +124,28 @@ def _language_model(module: Any, kind: Kind, text: Text, notes: tuple[str, ...],
             )
     longest = getattr(decoder, "max_position_embeddings", None) or getattr(decoder, "max_seq_len", None)
     longest = longest if longest and longest > 0 else None
-    return Pretrained(
-        module, kind, _name(module), text, size, start, longest, (*notes, *_unapplied(module)), repository
-    )
+    return Pretrained(module, kind, _name(module), text, size, start, longest, (*notes, *idle), repository)
 
 
 def read_config(repository: Repository) -> Any:
     from transformers import AutoConfig
 
-    return repository.load("config", AutoConfig)
+    config = repository.load("config", AutoConfig)
+    _refuse_quantized(config, str(repository))
+    return config
+
+
+def _refuse_quantized(config: Any, source: str) -> None:
+    """What transformers makes of such weights depends on the packages and the devices that it finds."""
+    for part in (config, config.get_text_config(decoder=True)):
+        if settings := getattr(part, "quantization_config", None):
+            method = (settings if isinstance(settings, dict) else settings.to_dict()).get(
+                "quant_method", "bitsandbytes"
+            )
+            raise InputError(
+                f"{source} has a quantization_config ({getattr(method, 'value', method)}), so its weights are not "
+                "plain floats; export the unquantized model, and choose a --precision"
+            )
 
 
 def _kind(config: Any, repository: Repository) -> Kind:
@@ -173,9 +211,3 @@ def _ids(module: Any, field: str) -> list[int]:
         if (ids := getattr(config, field, None)) is not None:
             return list(ids) if isinstance(ids, list | tuple) else [ids]
     return []
-
-
-def _unapplied(module: Any) -> list[str]:
-    config = getattr(module, "generation_config", None)
-    settings = [name for name in (config.to_diff_dict() if config else ()) if not _NEUTRAL.match(name)]
-    return [f"the model's generation defaults are not applied: {', '.join(sorted(settings))}"] if settings else []

@@ -1,17 +1,30 @@
 """Where a model's files are, and how transformers is asked to read them."""
 
+import codecs
 import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mdha._files import read_json
+from mdha._files import read_json, read_text
 from mdha.errors import InputError, MdhaError, brief
 
 TRUST = "if you trust its code, pass --trust-remote-code"
-_SETTINGS = ("*config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "*.index.json")
+ADAPTER = "adapter_config.json"
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_SETTINGS = (
+    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json", ADAPTER),
+    *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.json", *WEIGHTS[1::2]),
+)
+_TEXTS = (*_SETTINGS, "vocab.json", "merges.txt", "vocab.txt", "chat_template.jinja")
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 def is_pretrained(source: Any) -> bool:
@@ -20,13 +33,15 @@ def is_pretrained(source: Any) -> bool:
 
 
 def in_hub_format(source: object) -> bool:
-    """Whether a SOURCE is `hf:NAME` or a folder as transformers saves them."""
+    """Whether a SOURCE is `hf:NAME` or a folder as transformers or peft saves them."""
     if isinstance(source, str) and source.startswith("hf:"):
         return True
     if not isinstance(source, str | os.PathLike) or source == "demo":
         return False
     config = Path(source) / "config.json"
-    return os.path.isfile(config) and "model_type" in read_json(config)
+    if os.path.isfile(config):
+        return "model_type" in read_json(config)
+    return any(os.path.isfile(Path(source, name)) for name in (ADAPTER, "modules.json"))
 
 
 @dataclass(frozen=True)
@@ -47,19 +62,49 @@ class Repository:
             return cls(name, revision or "main", trusted)
         if not os.path.isdir(source):
             raise InputError(f"{source} is not a folder")
-        for pattern in _SETTINGS:
-            for file in Path(source).glob(pattern):
-                _check_settings(file)
         return cls(os.fspath(source), trust_remote_code=trusted)
 
     def __str__(self) -> str:
         return self.name if self.revision == "main" else f"{self.name}@{self.revision}"
 
     def load(self, what: str, auto_class: Any, **options: Any) -> Any:
+        """Always without an adapter, which transformers would otherwise add by itself."""
+        place = self._plain
         with self.reading(what):
             return auto_class.from_pretrained(
-                self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
+                place, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
             )
+
+    @cached_property
+    def _plain(self) -> str:
+        """The name itself, or a folder of links to its files that has no adapter and no byte-order mark.
+
+        transformers passes over some files that it cannot parse, and names no cause for the others.
+        """
+        texts = {name: file for name in _TEXTS if (file := self.file(name))}
+        for name in texts.keys() & _SETTINGS:
+            read_json(texts[name])
+        marked = {name for name, file in texts.items() if _is_marked(file)}
+        if not marked and ADAPTER not in texts:
+            return self.name
+        links = Path(tempfile.mkdtemp(prefix="mdha-"))
+        weakref.finalize(self, shutil.rmtree, links, ignore_errors=True)
+        for file in self._folder().iterdir():
+            if file.name in marked - {ADAPTER}:
+                (links / file.name).write_text(read_text(file), "utf-8")
+            elif file.name != ADAPTER:
+                (links / file.name).symlink_to(file.absolute())
+        return str(links)
+
+    def _folder(self) -> Path:
+        from huggingface_hub import snapshot_download
+
+        if os.path.isdir(self.name):
+            return Path(self.name)
+        weights = "*.safetensors" if self.has(*WEIGHTS[:2]) else "pytorch_model*.bin"
+        patterns = ["*.json", "*.txt", "*.jinja", "*.model", "*.spm", "*.py", weights]
+        with self.reading("files"):
+            return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
 
     def file(self, name: str) -> Path | None:
         from transformers.utils import cached_file
@@ -72,6 +117,10 @@ class Repository:
         """Whether any of these files is there."""
         return any(map(self.file, names))
 
+    def fields(self, name: str) -> dict[str, Any]:
+        """Of a JSON file. Empty if it is not there."""
+        return read_json(file) if (file := self.file(name)) else {}
+
     def config_fields(self) -> dict[str, Any]:
         if (file := self.file("config.json")) is None:
             raise InputError(f"{self} has no config.json; check the name, your access and the network")
@@ -79,6 +128,8 @@ class Repository:
 
     def is_tranception(self) -> bool:
         """Its config may call it GPT-2, which has no convolutions."""
+        if not self.has("config.json") and self.has(ADAPTER, "modules.json"):
+            return False
         return "TranceptionLMHeadModel" in str(self.config_fields().get("architectures"))
 
     @contextmanager
@@ -96,15 +147,13 @@ class Repository:
                     f"the weights of {self} are damaged, or hold Python objects that are unsafe to load; "
                     "save them as safetensors"
                 ) from None
-            raise InputError(f"transformers cannot read the {what} of {self}: {brief(error)}") from error
+            cause = brief(error).replace(vars(self).get("_plain", self.name), self.name)
+            raise InputError(f"transformers cannot read the {what} of {self}: {cause}") from error
 
 
-def _check_settings(file: Path) -> None:
-    """transformers passes over some files that it cannot parse, and names no cause for the others."""
-    read_json(file)
+def _is_marked(file: Path) -> bool:
     with file.open("rb") as stream:
-        if not stream.read(1).isascii():
-            raise InputError(f"{file} has a byte-order mark, which transformers cannot read; save it as plain UTF-8")
+        return stream.read(4).startswith(_MARKS)
 
 
 @contextmanager

@@ -1,58 +1,141 @@
 """A transformers tokenizer as the text settings of a bundle."""
 
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
+from tokenizers import models
+
+from mdha._files import read_text
 from mdha.errors import InputError, brief
 
-from ..text import Text, plain
+from ..text import Text, plain, without_randomness
+from .marian import marian_tokenizer
 from .repository import Repository, quiet
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
-_PROBES = ("Hello, world.", "  two  spaces\n\tand 1234 Ünïcode: 日本語 🙂 ")
+_PROBES = (
+    "Hello, world.",
+    "  two  spaces\n\tand 1234 Ünïcode: 日本語 🙂 ",
+    "It's THE cat's hat, isn't it? a b c\r\n\ndef f(x):\n    return x ** 2.50",
+)
+_OF_PROCESSORS = ("chat_template.json", "processor_config.json")
+SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    *_OF_PROCESSORS,
+)
 
 
-def read_text_settings(repository: Repository) -> Text:
+def read_text_settings(*repositories: Repository) -> Text:
+    """The tokenizer of the first that has one, and likewise the chat template. An adapter comes before its base."""
+    text, template = Text(), None
+    for repository in repositories:
+        if text.tokenizer is None and repository.has("tokenizer_config.json", *_FILES):
+            text = _tokenizer_in(repository)
+            template = template or text.template
+        template = template or _template_in(repository)
+    return replace(text, template=template) if text.tokenizer else text
+
+
+def _tokenizer_in(repository: Repository) -> Text:
     from transformers import AutoTokenizer
 
-    if not repository.has("tokenizer_config.json", *_FILES):
-        return Text()
     tokenizer = repository.load("tokenizer", AutoTokenizer)
     files = [name for name in tokenizer.vocab_files_names.values() if name != "tokenizer_config.json"]
     if files and not repository.has(*_FILES, *files):  # transformers then makes up an empty vocabulary
         return Text(notes=("there is no tokenizer, as its vocabulary file is missing",))
-    if getattr(tokenizer, "backend_tokenizer", None) is None:
-        return Text(notes=(f"there is no tokenizer, as {type(tokenizer).__name__} runs only in Python",))
-    return text_settings(tokenizer)
+    return _converted(tokenizer) or Text(
+        eos_ids=_end(tokenizer), notes=(f"there is no tokenizer, as {type(tokenizer).__name__} runs only in Python",)
+    )
+
+
+def _template_in(repository: Repository) -> str | None:
+    """Where it is saved apart from a tokenizer."""
+    if file := repository.file("chat_template.jinja"):
+        return read_text(file)
+    saved = (repository.fields(name).get("chat_template") for name in (*_OF_PROCESSORS, "tokenizer_config.json"))
+    return next(filter(None, map(_default, saved)), None)
+
+
+def _default(template: Any) -> str | None:
+    if isinstance(template, list):
+        template = {x.get("name"): x.get("template") for x in template if isinstance(x, dict)}
+    if isinstance(template, dict) and template and "default" not in template:
+        raise InputError(f"the chat templates are named {', '.join(map(str, template))}, and none default; rename one")
+    template = template.get("default") if isinstance(template, dict) else template
+    return template.removeprefix("\ufeff") if isinstance(template, str) and template else None
 
 
 def text_settings(tokenizer: Any) -> Text:
-    """Refuses a tokenizer that does more in Python than its tokenizer.json says."""
-    name = type(tokenizer).__name__
-    if getattr(tokenizer, "backend_tokenizer", None) is None:
-        raise InputError(f"{name} runs only in Python, so a bundle cannot hold it; give a fast tokenizer")
+    """Of the caller's tokenizer, which stays as it is."""
+    try:
+        text = _converted(deepcopy(tokenizer))
+    except InputError:
+        raise
+    except Exception:  # tokenizers raises the base class for a part that it cannot copy
+        text = None
+    if text is None:
+        raise InputError(
+            f"{type(tokenizer).__name__} runs only in Python, so a bundle cannot hold it; give a fast tokenizer"
+        )
+    return text
+
+
+def _converted(tokenizer: Any) -> Text | None:
+    """It turns off the randomness that training may have left in `tokenizer`."""
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
+        core: Any = plain(without_randomness(backend))
+    elif type(tokenizer).__name__ == "MarianTokenizer" and (core := marian_tokenizer(tokenizer)):
+        tokenizer.spm_source = tokenizer.current_spm = type(tokenizer.spm_source)(tokenizer.spm_files[0])
+    else:
+        return None
     if tokenizer.split_special_tokens:
         raise InputError("the tokenizer has split_special_tokens set, which a bundle cannot hold; turn it off")
-    core = plain(tokenizer.backend_tokenizer)
-    for probe in (*_PROBES, " a ".join(tokenizer.all_special_tokens[:8])):
-        try:
-            ours = core.encode(probe).ids
-        except Exception:  # tokenizers raises the base class where a small vocabulary has no token for the unknown
-            continue
-        try:
-            with quiet():
-                theirs = tokenizer(probe)["input_ids"]
-        except Exception as error:  # a subclass can raise anything
-            raise InputError(f"{name} cannot encode plain text: {brief(error)}") from error
-        if ours != theirs:
-            raise InputError(f"{name} encodes {probe!r} otherwise than its tokenizer.json, so a bundle cannot hold it")
-
-    template = tokenizer.chat_template
-    template = template.get("default") if isinstance(template, dict) else template
-    settings = ("clean_up_tokenization_spaces", "sanitize_control_tokens")
+    cleans = tokenizer.clean_up_tokenization_spaces and (
+        not isinstance(core.model, models.BPE)
+        or getattr(tokenizer, "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", False)
+    )
     return Text(
         core,
-        template.removeprefix("\ufeff") if template else None,
+        _default(tokenizer.chat_template),
         dict(tokenizer.special_tokens_map),
-        () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,),
-        tuple(f"the tokenizer's {x} is not applied" for x in settings if getattr(tokenizer, x, False)),
+        _end(tokenizer),
+        generation={"clean_up_tokenization_spaces": True} if cleans else {},
+        original=tokenizer,
     )
+
+
+def _end(tokenizer: Any) -> tuple[int, ...]:
+    return () if tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
+
+
+def check_texts(tokenizer: Any, encode: Callable[[str], list[int]]) -> int:
+    """Refuses a tokenizer that does more in Python than `encode` does. Returns how many texts were compared."""
+    name, count = type(tokenizer).__name__, 0
+    added = [token.content for token in tokenizer.added_tokens_decoder.values()]
+    ordinary = (
+        token
+        for token in range(0, len(tokenizer), len(tokenizer) // 40 + 1)
+        if token not in tokenizer.added_tokens_decoder
+    )
+    with quiet():
+        for probe in filter(None, (*_PROBES, " a ".join(added[:8] + added[8:][-8:]), tokenizer.decode(list(ordinary)))):
+            try:
+                theirs = tokenizer(probe)["input_ids"]
+            except (
+                Exception
+            ) as error:  # A small vocabulary may have no token for the unknown, and a subclass can raise anything.
+                if type(error) is Exception:
+                    continue
+                raise InputError(f"{name} cannot encode plain text: {brief(error)}") from error
+            if theirs and encode(probe) != theirs:
+                raise InputError(
+                    f"{name} encodes {probe!r:.80} otherwise than its tokenizer.json, so a bundle cannot hold it; "
+                    "give another with --tokenizer"
+                )
+            count += bool(theirs)
+    return count

@@ -28,6 +28,11 @@ def from_tranception(repository: Repository) -> Decoder:
     positions = fields.get("position_embedding", "grouped_alibi")
     if positions not in ("grouped_alibi", "learned"):
         raise InputError(f"{repository}: position_embedding must be grouped_alibi or learned, not {positions!r}")
+    if fields.get("retrieval_aggregation_mode"):
+        raise InputError(
+            f"{repository} sets retrieval_aggregation_mode, and a bundle cannot retrieve from an alignment; "
+            "set it to null in config.json"
+        )
     convolves = fields.get("attention_mode", "tranception") == "tranception"
     if convolves and theirs.n_head % len(_KERNELS):
         raise InputError(f"{repository}: Tranception needs n_head to be a multiple of 4, not {theirs.n_head}")

@@ -10,7 +10,7 @@ import ml_dtypes  # noqa: F401  (teaches numpy the name "bfloat16")
 import numpy as np
 
 from ..bundle.manifest import Manifest, StateSpec
-from ..state.memory import Memory
+from .memory import Memory
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -57,6 +57,12 @@ class SharedCall(NamedTuple):
     rows: int
     length: int
     selected: int
+
+
+def shared_call(manifest: Manifest) -> SharedCall | None:
+    """At most four times a full chunk's tokens, and no more logits than it has, which bounds an engine's memory."""
+    rows, length = min(manifest.limits.max_batch, 16), min(manifest.limits.max_chunk or 1, 64)
+    return SharedCall(rows, length, min(length, 16)) if rows > 1 and length > 1 else None
 
 
 class Backend(ABC):
@@ -120,6 +126,9 @@ class Backend(ABC):
     def bucket(self, size: int, least: int) -> int:
         """The batch or window size that this back end prefers for a decode step that needs `size`."""
         return size
+
+    def keep_kernels(self) -> None:  # noqa: B027
+        """Saves what it has compiled so far, for the next start."""
 
     def forget(self) -> None:  # noqa: B027
         """The state is about to be freed: drop whatever holds its addresses."""

@@ -14,10 +14,10 @@ from mdha.plugins.arena import Arena
 
 from ..bundle.files import Bundle
 from ..bundle.manifest import StateSpec
-from ..graph.cpu import lower_for_cpu
 from ..graph.editing import nodes_of
-from ..graph.native.packed import PLACES, SEGMENTS
-from ..graph.native.writer import WEIGHTS, Target
+from ..lowering.cpu.emit import WEIGHTS, Target
+from ..lowering.cpu.lower import lower_for_cpu
+from ..lowering.cpu.packed import PLACES, SEGMENTS
 from .base import Arrays, Bindings, Segment
 from .onnx import OnnxBackend, default_threads
 

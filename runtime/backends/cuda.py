@@ -11,14 +11,12 @@ import onnxruntime as ort
 
 from mdha.errors import BackendError, UnavailableError, brief
 
-from ..bundle.engine_records import shared_call
 from ..bundle.files import Bundle
-from ..graph.composites import expand, lift
-from ..graph.editing import Builder, tidy
-from ..graph.in_place import Reading, attend_in_place
-from ..graph.integer import fuse_integer_products, gather_integer_rows
-from ..graph.shortlist import add_shortlist, output_shapes
-from .base import Arrays, Bindings
+from ..graph.editing import Builder
+from ..lowering.gpu.cuda import lower_for_cuda
+from ..lowering.gpu.shortlist import output_shapes
+from .base import Arrays, Bindings, shared_call
+from .footprint import footprint, require_room
 from .gpu import Gpu, describe_gpu
 from .onnx import OnnxBackend, open_session
 from .staging import Staging
@@ -27,6 +25,7 @@ PROVIDER, DEVICE_TYPE = "CUDAExecutionProvider", "cuda"
 _REMEDY = "pip install 'onnxruntime-gpu[cuda,cudnn]', and see `mdha doctor`"
 # Shape arithmetic belongs on the CPU. These do not.
 _HEAVY = {"Attention", "Conv", "FusedMatMul", "GatherND", "Gemm", "MatMul", "MatMulNBits", "TensorScatter"}
+_HEAVY |= {"MatMulBlockQuantizedFp8Weight"}
 
 
 class CudaBackend(OnnxBackend):
@@ -36,7 +35,7 @@ class CudaBackend(OnnxBackend):
     shortlists = True
     window_multiple = 16  # A masked attention over no multiple of 4 falls to the unfused kernel.
 
-    def __init__(self, bundle: Bundle, device: int, threads: int | None) -> None:
+    def __init__(self, bundle: Bundle, device: int, threads: int | None, state_bytes: int = 0) -> None:
         self.identity = describe_gpu(device) | {"onnxruntime": ort.__version__}
         if PROVIDER not in ort.get_available_providers():
             raise UnavailableError(f"this onnxruntime has no CUDA provider; {_REMEDY}")
@@ -47,6 +46,7 @@ class CudaBackend(OnnxBackend):
         self._unsynchronised.add_run_config_entry("disable_synchronize_execution_providers", "1")
         self._gpu = Gpu(device)
         try:
+            require_room(self._gpu, footprint(bundle, state_bytes))
             self._try_the_gpu()
             super().__init__(bundle, threads)
         except BaseException:
@@ -73,19 +73,16 @@ class CudaBackend(OnnxBackend):
             ) from None
 
     def _lower(self, model: ir.Model) -> Arrays:
-        if self.manifest.generates and any(value.name == "select" for value in model.graph.inputs):
-            lift(model)
-            attend_in_place(model, _reads_in_place, _attend)
-            expand(model)
-            add_shortlist(model, self.manifest.vocab_size)
-        fuse_integer_products(model, quantise_activations=False)
-        gather_integer_rows(model)
-        tidy(model)
+        assert self.identity is not None
+        step = self.manifest.generates and any(value.name == "select" for value in model.graph.inputs)
+        rounds = lower_for_cuda(model, int(self.identity["arch"][2:]), self.manifest.vocab_size if step else 0)
+        self.quantises_activations = self.quantises_activations or rounds
         return {}
 
     def _session(self, graph: str, model: ir.Model, options: Any) -> Any:
         """A provider that fails to load is only logged, so the session is asked what it really uses."""
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        options.add_session_config_entry("session.disable_qdq_constant_folding", "1")  # It would upload floats.
         # Chunk lengths vary, and by default cuDNN would time every algorithm for each new one.
         settings = {"device_id": str(self._device[1]), "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
         settings["user_compute_stream"] = str(self._gpu.stream)
@@ -133,18 +130,3 @@ class CudaBackend(OnnxBackend):
     def close(self) -> None:
         super().close()
         self._gpu.close()
-
-
-def _reads_in_place(reading: Reading) -> bool:
-    """Flash attention takes no mask and no fp32. The other kernels would copy or score a whole grouped cache."""
-    settings, size = reading.settings, reading.settings["head_size"]
-    if size % 8 or size > 256 or settings.get("value_size", size) != size:
-        return False
-    grouped = settings.get("kv_heads", settings["heads"]) != settings["heads"]
-    return not grouped or (not reading.masked and reading.dtype != ir.DataType.FLOAT)
-
-
-def _attend(op: Builder, reading: Reading, qkv: list[ir.Value], mask: ir.Value | None, lengths: ir.Value) -> ir.Value:
-    """Given the lengths, `is_causal` aligns the last query with each row's last key."""
-    settings = {"scale": reading.settings["scale"], "is_causal": int(reading.causal)}
-    return op("Attention", *qkv, mask, None, None, lengths, **settings)

@@ -9,7 +9,11 @@ import numpy as np
 
 from mdha.errors import BackendError, UnavailableError, brief
 
-from ..state.memory import Buffer, View, dense
+from .memory import Buffer, View, dense
+
+
+class NoRoomError(UnavailableError):
+    """The GPU has too little memory free."""
 
 
 def cuda_runtime() -> Any:
@@ -106,12 +110,17 @@ class Gpu:
     def synchronise(self) -> None:
         self.call("cudaStreamSynchronize", self.stream)
 
+    def free_bytes(self) -> int:
+        return int(self.call("cudaMemGetInfo"))
+
     def allocate(self, size: int) -> Buffer:
         """Never a null address, which TensorRT refuses even for an empty tensor."""
         try:
             buffer = Buffer(int(self.call("cudaMalloc", max(size, 1))), size)
         except BackendError as error:
-            raise BackendError(
+            if "cudaErrorMemoryAllocation" not in str(error):  # Any call may report an earlier kernel's fault.
+                raise
+            raise NoRoomError(
                 f"cannot take {size >> 20} MiB on GPU {self.index} ({error}); lower state_bytes or --max-length"
             ) from None
         self._buffers.add(buffer)

@@ -14,12 +14,14 @@ from mdha.errors import BackendError, brief
 from ..bundle.checked import private_weights
 from ..bundle.files import Bundle
 from ..graph.editing import values_of
-from ..graph.emulation import emulate_narrow_floats
-from ..state.memory import HostMemory
+from ..lowering.emulation import emulate_narrow_floats
 from .base import Arrays, Backend, Bindings
+from .memory import HostMemory
 
 _INLINE_BYTES, _FLOAT = 4096, int(ir.DataType.FLOAT)
 _KEPT_ROWS = 64
+STOCK_SETTINGS = {"session.disable_quant_qdq": "1"}
+"""Otherwise onnxruntime quantises activations wherever it sees Q/DQ weights, unasked."""
 
 
 class OnnxBackend(Backend):
@@ -44,7 +46,7 @@ class OnnxBackend(Backend):
             values = values_of(model) if probes else {}
             found = [values[x] for x in probes if x in values and not values[x].is_graph_output()]
             model.graph.outputs.extend(found)
-            self._outputs[name] = [out.name for out in spec.outputs] + [value.name or "" for value in found]
+            self._outputs[name] = [out.name for out in spec.results] + [value.name or "" for value in found]
             with private_weights(model) as folder:
                 options = session_options(model, folder or bundle.path, threads)
                 self._sessions[name] = self._session(name, model, options)
@@ -135,8 +137,8 @@ def session_options(model: ir.Model, folder: os.PathLike[str], threads: int | No
     options.log_severity_level = 4  # Its failures reach us as exceptions.
     options.intra_op_num_threads = threads or default_threads()
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-    # Otherwise onnxruntime quantises activations wherever it sees Q/DQ weights, unasked.
-    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    for key, value in STOCK_SETTINGS.items():
+        options.add_session_config_entry(key, value)
     return options
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph.shortlist import OUTPUTS
-from ..state.memory import Buffer, aligned
+from ..lowering.gpu.shortlist import OUTPUTS
 from .gpu import Gpu
+from .memory import Buffer, aligned
 
 Tensors = Mapping[str, tuple[tuple[int, ...], np.dtype]]
 """Each one's shape and type."""

@@ -1,1 +1,1 @@
-"""A bundle on disk: its manifest, hashes, engine records and migrations."""
+"""A bundle on disk: its manifest, hashes and migrations."""

@@ -18,10 +18,11 @@ from mdha._files import read_json
 from mdha.errors import BundleError, InputError, invalid_fields
 
 from ..graph.editing import read_graph, widen_scales
+from ..graph.tables import dequantise_first
 from .checked import CheckedFile, CheckedTensor
 from .fingerprint import essence
 from .manifest import FORMAT_VERSION, Manifest
-from .migrations import migrate_graph, migrate_manifest
+from .migrations import migrate_divisions, migrate_graph, migrate_manifest
 
 MANIFEST = "manifest.json"
 ENGINE_FILE = re.compile(
@@ -64,6 +65,9 @@ class Bundle:
                 if isinstance(tensor := value.const_value, ir.ExternalTensor):
                     value.const_value = CheckedTensor(tensor, self._listed(str(tensor.location)))
         migrate_graph(model, self.manifest.format_version)
+        if self.manifest.kind == "module" and self.manifest.format_version < 3:
+            migrate_divisions(model)
+        dequantise_first(model)
         widen_scales(model)
         return model
 

@@ -7,7 +7,9 @@ from pydantic import BaseModel, ConfigDict
 
 from .image_settings import ImageSettings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+REFUSED = "mdha.refused"
+"""The output of a graph that has `checks`: int32 [checks], which is not zero where one failed."""
 
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4", "fp8"]
 Target = Literal["cpu", "tensorrt"]
@@ -61,6 +63,13 @@ class GraphSpec(Record):
     """Neither list holds the state."""
     axes: dict[str, tuple[int, int]]
     """The least and greatest size of each named axis."""
+    checks: list[str] = []
+    """What each value of its output `REFUSED` says of the input."""
+
+    @property
+    def results(self) -> list[TensorSpec]:
+        """What a back end returns."""
+        return self.outputs + [TensorSpec(name=REFUSED, dtype="int32", shape=[len(self.checks)])] * bool(self.checks)
 
 
 class Limits(Record):
@@ -71,6 +80,9 @@ class Limits(Record):
 
 class TextSettings(Record):
     vocab_size: int
+    """The width of the logits."""
+    input_vocab_size: int | None = None
+    """How many ids a generator takes, if that is another number, as with a start token that it never predicts."""
     source_vocab_size: int | None = None
     eos_ids: list[int] = []
     start_id: int | None = None
@@ -118,6 +130,8 @@ class Manifest(Record):
     """What a reduced precision was shaped for. Every back end runs either."""
     limits: Limits
     graphs: dict[str, GraphSpec]
+    preconditions: GraphSpec | None = None
+    """A small graph, with its weights inside, that the host runs on each request's inputs."""
     state: list[StateSpec] = []
     stages: list[StageSpec] = []
     text: TextSettings | None = None

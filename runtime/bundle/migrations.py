@@ -1,4 +1,4 @@
-"""Opening format 1. It is brought to today's format in memory, and no other module knows about it."""
+"""Opening format 1, which is brought up to date in memory. Format 2 is format 3 without its optional parts."""
 
 import json
 from typing import Any
@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ..graph import expansions
 from ..graph.composites import CALL, DOMAIN, MEMBER, expand, lift
+from ..graph.divisions import may_trap, wrap_overflow
 from ..graph.editing import Builder, attributes_of, inputs_of, nodes_of
 
 _STAGES = {
@@ -57,6 +58,12 @@ def _stages(config: dict[str, Any], kind: str) -> list[dict[str, Any]]:
         for name, part in parts.items()
     ]
     return [{"name": "embedding_sum", "stage": "embedding", "layer": None}, *layers]
+
+
+def migrate_divisions(model: ir.Model) -> None:
+    """Before format 3, a module's graph divided integers as they came. onnxruntime itself refuses a zero divisor."""
+    for node in [node for node in model.graph.all_nodes() if may_trap(node)]:
+        wrap_overflow(node)
 
 
 def migrate_graph(model: ir.Model, format_version: int) -> None:

@@ -1,5 +1,4 @@
-"""Beam search, as transformers does it by default: scores are divided by the length, and it ends once the best
-running beam scores no more than the worst finished one."""
+"""Beam search, as transformers does it, with its `length_penalty` and `early_stopping`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..state.pool import Pool
-from ..state.shortlist import Row, log_sum_exp
+from ..state.shortlist import Row, likeliest, log_sum_exp
 from ..state.slots import Feed, Slot
 from .request import Request, Update
-from .sampler import likeliest, not_finite
+from .sampler import not_finite
+
+_BANNED = 750  # So many nats behind the best, a probability is 0 even in float64.
 
 
 class _Beam(NamedTuple):
@@ -40,6 +41,11 @@ class BeamSearch:
         """Whether the prompt has been read."""
         return bool(self._beams[0].tokens)
 
+    @property
+    def sequences(self) -> list[list[int]]:
+        """What each running beam has generated."""
+        return [beam.tokens for beam in self._beams]
+
     def plan(self) -> list[Feed]:
         """Beams with one parent need a slot each. They take those of beams that died, and copy what differs."""
         spare = [slot for slot in self.slots if all(beam.slot is not slot for beam in self._beams)]
@@ -57,6 +63,7 @@ class BeamSearch:
     def advance(self, rows: Sequence[Row] | np.ndarray) -> None:
         """Takes each beam's logits."""
         request, width, length = self._request, self._width, len(self._beams[0].tokens) + 1
+        penalty, early = request.settings.length_penalty, request.settings.early_stopping
         logits = np.stack(rows)  # type: ignore[arg-type]
         if not np.isfinite(totals := log_sum_exp(logits)).all():
             raise not_finite()
@@ -65,7 +72,7 @@ class BeamSearch:
         # So many that `width` go on, even if each beam's likeliest tokens are the end ids.
         best = likeliest(scores, max(2, 1 + len(request.eos_ids)) * width)
         running = []
-        for rank, place in enumerate(best[scores[best] > -np.inf].tolist()):
+        for rank, place in enumerate(best[scores[best] > scores[best[0]] - _BANNED].tolist()):
             index, token = divmod(place, logits.shape[1])
             parent, score = self._beams[index], float(scores[place])
             update = request.update_for(token, logits[index], parent.tokens)
@@ -74,11 +81,17 @@ class BeamSearch:
             if not (update.last or request.ends_with(tokens)):
                 running.append(beam)
             elif rank < width and all(other.tokens != tokens for other in self._finished):
-                self._finished.append(beam._replace(score=score / length))
+                self._finished.append(beam._replace(score=score / length**penalty))
         self._finished = sorted(self._finished, key=lambda beam: -beam.score)[:width]
         self._beams = running[:width]
         full = len(self._finished) == width
-        self.over = not running or (full and running[0].score / length <= self._finished[-1].score)
+        hoped = request.room if early == "never" and penalty > 0 else length
+        self.over = not running or (
+            full and (early is True or running[0].score / hoped**penalty <= self._finished[-1].score)
+        )
+        if request.admit is not None and not self.over:
+            for beam in self._beams:
+                request.admit(beam.tokens)
 
     def result(self, rank: int) -> list[Update]:
         """A grammar may leave fewer results than were asked for. The last one is then repeated."""

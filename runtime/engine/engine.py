@@ -5,28 +5,30 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from functools import cache, cached_property, partial
+from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mdha.errors import BackendError, InputError
+from mdha.errors import BackendError, InputError, as_exception
 
 from ..backends.base import Backend
 from ..bundle.files import Bundle
 from ..inputs.arrays import checked
+from ..inputs.preconditions import accepted
 from ..inputs.texts import text_inputs
 from ..parity.cases import load_cases
 from ..state.pool import Pool
 from ..state.prefix_cache import PrefixCache
+from ..state.shortlist import is_finite
 from ..state.slots import Feed, Slot
-from ..text.detokenizer import TextStream
-from ..text.grammar import Grammars
-from ..text.spelling import Spelling
-from ..text.tokenizer import ContextLengthError, Vocabulary, open_tokenizer
+from ..text.tokenizer import open_tokenizer
+from .intake import Intake
 from .request import Request, Update
-from .sampler import NonFiniteError, SamplingParams, ids_without_text
+from .sampler import NonFiniteError, not_finite
 from .scheduler import Scheduler
+from .settings import SamplingParams
 from .sharing import share_prefixes
 from .speculation import MAX_DRAFT
 
@@ -41,7 +43,7 @@ class Stats(NamedTuple):
     cache_bytes: int
 
 
-class Engine:
+class Engine(Intake):
     """Owns the back end, the state and the scheduler. Any thread may call any method."""
 
     def __init__(
@@ -52,20 +54,19 @@ class Engine:
         prefix_cache_bytes: int = 0,
         speculate: bool = False,
     ) -> None:
-        self.bundle, self.backend, self.manifest = bundle, backend, bundle.manifest
+        super().__init__(bundle, open_tokenizer(bundle.file("tokenizer.json")))
+        self.backend = backend
         self._scheduler: Scheduler | None = None
         self._lock, self._forked = threading.RLock(), False
-        text, length = self.manifest.text, self.manifest.limits.max_length or 0
-        self.tokenizer = open_tokenizer(bundle.file("tokenizer.json"))
-        self.vocabulary = Vocabulary(self.manifest.vocab_size, length, self.tokenizer)
-        self._sources = Vocabulary((text and text.source_vocab_size) or self.vocabulary.size, length, self.tokenizer)
+        self._fed: weakref.WeakKeyDictionary[Slot, tuple[list[int], list[int] | None]] = weakref.WeakKeyDictionary()
+        """Where sequences are checked: the tokens and the source of each that a caller feeds."""
         if self.manifest.generates:
-            self._eos_ids, self._start_id = (text.eos_ids, text.start_id or 0) if text else ([], 0)
-            self._banned = ids_without_text(self.tokenizer, self.vocabulary.size, self._eos_ids)
             # An encoder-decoder's state depends on its source, so its prefixes are never shared.
             cached = prefix_cache_bytes if self.manifest.kind == "decoder" else 0
             try:
-                pool = Pool(backend, state_bytes, cache_bytes=cached, max_draft=MAX_DRAFT if speculate else 0)
+                beams, draft = self.defaults.get("num_beams", 1), MAX_DRAFT if speculate else 0
+                slots = beams if beams > self.manifest.limits.max_batch else None
+                pool = Pool(backend, state_bytes, slots=slots, cache_bytes=cached, max_draft=draft)
             except BaseException:
                 backend.close()
                 raise
@@ -91,7 +92,6 @@ class Engine:
 
     @property
     def max_slots(self) -> int:
-        """How many sequences can be open at once."""
         return self.pool.max_slots
 
     @property
@@ -105,27 +105,21 @@ class Engine:
         cached = scheduler.cache.size if scheduler.cache else 0
         return Stats(len(scheduler.waiting), len(scheduler.running), scheduler.pool.in_use, cached)
 
-    def require_generator(self) -> None:
-        if self._scheduler is None:
-            raise InputError(f"this bundle holds a stateless model ({self.manifest.kind}); use run instead")
-
     def warm_up(self) -> None:
         """Runs each graph on a small input, and leaves nothing in the prefix cache. It raises if the back end fails."""
         if self._scheduler is None:
             self.run(self._example)
             return
-        prompt = [0] * max(1, min(8, self.pool.max_length - 1))
-        list(self.follow([self.request(prompt, SamplingParams(4))]))
+        tokens, source = self._row
+        with suppress(InputError):  # The model may choose an id that it does not take.
+            list(self.follow([self.request(source or tokens, SamplingParams(4))]))
         with self._lock:
             if self._scheduler.cache is not None:
                 self._scheduler.cache.clear()
 
     def probe(self) -> None:
         """Raises if the back end fails on an input that `warm_up` ran. No request and no cache entry changes."""
-        if self._scheduler is None:
-            results = list(self.run(self._example).values())
-        else:
-            results = [self.logits([0], [0] if self.manifest.kind == "encoder_decoder" else None)]
+        results = [self.logits(*self._row)] if self._scheduler else self.run(self._example).values()
         if any(np.isnan(result).any() for result in results):
             raise NonFiniteError("the back end gives NaN for an input that it ran before; load the model again")
 
@@ -133,75 +127,16 @@ class Engine:
     def _example(self) -> dict[str, np.ndarray]:
         return load_cases(self.bundle)[0].inputs
 
+    @cached_property
+    def _row(self) -> tuple[list[int], list[int] | None]:
+        """A few tokens that the model takes, with their source."""
+        count = max(1, min(8, self.pool.max_length - 1))
+        if self._checked:
+            row = load_cases(self.bundle)[0].rows[0]
+            return row.tokens[:count], row.source
+        return [0] * count, [0] * count if self.manifest.kind == "encoder_decoder" else None
+
     # Generation
-
-    @cached_property
-    def spelling(self) -> Spelling:
-        return Spelling(self.tokenizer)
-
-    @cached_property
-    def _grammars(self) -> Grammars:
-        if self.tokenizer is None:
-            raise InputError("this bundle has no tokenizer, so its output cannot follow a json_schema or regex")
-        return Grammars(self.spelling, self.vocabulary.size, self._eos_ids)
-
-    def prompt_ids(self, prompt: Any, add_special_tokens: bool = True) -> list[int]:
-        """An encoder-decoder's prompt is its source."""
-        vocabulary = self._sources if self.manifest.kind == "encoder_decoder" else self.vocabulary
-        return vocabulary.ids(prompt, add_special_tokens)
-
-    def request(self, prompt: Any, params: SamplingParams, add_special_tokens: bool = True) -> Request:
-        self.require_generator()
-        if params.n > 1:
-            raise InputError("this call gives one result; for n of them use generate_batch([prompt], n=...)")
-        return self.requests([self.prompt_ids(prompt, add_special_tokens)], params)[0]
-
-    def requests(self, prompts: Iterable[list[int]], params: SamplingParams) -> list[Request]:
-        """`n` for each prompt, which `prompt_ids` has checked. Submit them together. It never waits for a step."""
-        self._check(params)
-        limit, requests = self.pool.max_length, list[Request]()
-        eos_ids = frozenset(() if params.ignore_eos and not params.constrained else self._eos_ids)
-        grammar = cache(lambda opens: self._grammars.compile(params.json_schema, params.regex, opens))
-        for prompt in prompts:
-            source, ids, context = None, prompt, prompt
-            if self.manifest.kind == "encoder_decoder":
-                source, ids, context = prompt, [self._start_id], []
-            if len(ids) == limit and params.max_tokens:
-                message = f"the prompt fills this bundle's limit of {limit} tokens; shorten it to generate"
-                raise ContextLengthError(message, limit)
-            room = min(params.max_tokens, limit - len(ids))
-            stream = partial(TextStream, self.tokenizer, context, params.stop) if self.tokenizer and room else None
-            first, *others = group = [
-                Request(ids, source, params, room, eos_ids, stream, banned=self._banned, rank=rank)
-                for rank in range(params.n)
-            ]
-            for request in group if params.constrained else ():
-                request.grammar = grammar(self.spelling.opens_text(context)).copy()
-            if params.num_beams > 1:
-                first.runners_up = others
-                for other in others:
-                    other.leader = first
-            elif others and not first.scores:
-                share_prefixes(group)
-            requests += group
-        if requests and requests[0].scores and params.num_beams == 1:
-            share_prefixes(requests)
-        return requests
-
-    def _check(self, params: SamplingParams) -> None:
-        self.require_generator()
-        size = self.vocabulary.size
-        if params.stop and self.tokenizer is None:
-            raise InputError("this bundle has no tokenizer, so stop strings cannot be matched")
-        if outside := [token for token in params.logit_bias or () if not 0 <= token < size]:
-            raise InputError(f"logit_bias has the id {outside[0]}, outside the vocabulary; ids are 0 to {size - 1}")
-        if params.num_beams > self.max_slots:
-            raise InputError(
-                f"num_beams is {params.num_beams}, but there is room for {self.max_slots} sequences; "
-                "use fewer, or load with more state_bytes"
-            )
-        if params.echo and (self.manifest.kind == "encoder_decoder" or params.num_beams > 1):
-            raise InputError("echo goes with neither an encoder-decoder nor beam search")
 
     def score(self, sequences: Iterable[Any], source: Any = None) -> Iterator[np.ndarray]:
         """The log-probabilities of each sequence's tokens after the first, in order. It reads a few hundred ahead,
@@ -218,6 +153,7 @@ class Engine:
                     ids = self.vocabulary.ids(sequence)
                     if source is not None and isinstance(sequence, str):  # No tokenizer adds the decoder's start.
                         ids = self.vocabulary.ids([self._start_id, *ids])
+                    self._admit([], source, self._scorable(ids))
                     requests.append(Request(ids, source, params, 0, frozenset(), None))
             except InputError as error:
                 failure = error
@@ -228,7 +164,7 @@ class Engine:
         raise failure
 
     def submit(self, *requests: Request) -> None:
-        """Queues them, without waiting for a step. A request's listener hears of each token, and of its end."""
+        """Queues them as one client, without waiting for a step. Each one's listener hears of its updates."""
         self.scheduler.submit(*requests)
 
     def cancel(self, request: Request) -> None:
@@ -242,8 +178,8 @@ class Engine:
             try:
                 self._require_usable()
                 scheduler.tick()
-            except Exception as error:  # Whatever it was, nobody may be left waiting.
-                scheduler.fail(error)
+            except BaseException as error:  # Whatever it was, nobody may be left waiting.
+                scheduler.fail(as_exception(error))
 
     def follow(self, requests: list[Request]) -> Iterator[tuple[Request, Update]]:
         """Submits the requests, and yields all of each one's updates in turn. Other threads' ticks move them on too."""
@@ -270,19 +206,17 @@ class Engine:
         ids = self._source_ids(source)
         with self._lock:
             self._wait_for_a_slot()
-            return self.pool.acquire(ids)
-
-    def _source_ids(self, source: Any) -> list[int] | None:
-        self.require_generator()
-        if (source is None) == (self.manifest.kind == "encoder_decoder"):
-            raise InputError("pass source= for an encoder-decoder, and only for one")
-        return None if source is None else self._sources.ids(source)
+            slot = self.pool.acquire(ids)
+            self._fed[slot] = [], ids
+            return slot
 
     def fork(self, slot: Slot) -> Slot:
         with self._lock:
             self._require_usable(slot)
             self._wait_for_a_slot()
-            return self.pool.fork(slot)
+            child = self.pool.fork(slot)
+            self._fed[child] = self._fed[slot]
+            return child
 
     def feed(self, slot: Slot, ids: Any, every: bool = False) -> np.ndarray:
         """The logits [vocab] after the last of `ids`, or [len(ids), vocab] after `every` one. It takes all or none."""
@@ -291,8 +225,14 @@ class Engine:
         with self._lock:
             self._require_usable(slot)
             pool.check_room(slot, len(tokens))
+            if self._checked:
+                before, source = self._fed[slot]
+                self._admit(before[: slot.length], source, tokens)
+                self._fed[slot] = before[: slot.length] + tokens, source
             pool.run([feed])
             logits = feed.outputs["logits"] if every else feed.outputs["logits"][0]
+            if not is_finite(logits):
+                raise not_finite()
             logits = logits if logits.base is None else logits.copy()
             pool.commit(feed)
         return logits
@@ -322,9 +262,10 @@ class Engine:
         if self.manifest.generates:
             raise InputError("this bundle decodes with state; use generate, logits or sequence instead of run")
         inputs = self.inputs(arrays)
+        self._preconditions.check(inputs)
         with self._lock:
             self._require_usable()
-            return self.backend.run("model", inputs)
+            return accepted(self.manifest.graphs["model"], self.backend.run("model", inputs))
 
     def inputs(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
         """Checked arrays. An encoder takes `text` in their place."""

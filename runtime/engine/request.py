@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -12,8 +13,9 @@ from ..state.shortlist import Row
 from ..state.slots import Bookmark, Feed
 from ..text.detokenizer import TextStream
 from ..text.grammar import Grammar
-from .penalties import penalised
-from .sampler import Sampler, SamplingParams, not_finite
+from .penalties import Penalties
+from .sampler import Sampler, not_finite
+from .settings import SamplingParams
 
 FinishReason = Literal["stop", "length"]
 
@@ -50,6 +52,14 @@ class Request:
     grammar: Grammar | None = None
     rank: int = 0
     """Which of its prompt's `n` requests it is."""
+    admit: Callable[[list[int]], None] | None = None
+    """Raises if the model does not take these tokens after the prompt."""
+    cache_scope: bytes = b""
+    """It shares the prefix cache only with requests of the same scope."""
+    message_ends: Sequence[int] = ()
+    """In a chat, how many of the prompt's tokens come before each message but the first."""
+    answers: Sequence[range] | None = None
+    """Where a chat's prompt holds the assistant's messages. None if it is no chat."""
     updates: list[Update] = field(default_factory=list)
     """All that has happened. The fields below follow from it."""
     generated: list[int] = field(default_factory=list)
@@ -70,12 +80,21 @@ class Request:
 
     def __post_init__(self) -> None:
         self._sampler = Sampler(self.settings, self.banned, self.rank)
-        self._text = self.open_text() if self.open_text else None
         self.scores = self.settings.echo and self.settings.logprobs is not None
         scored = (len(self.prompt) - 1) * self.scores
         self.prompt_logprobs = np.empty(scored, np.float32)
         """If it `scores`: of each prompt token after the first. They are complete before the first update."""
         self.prompt_alternatives: list[dict[int, float]] = [{}] * scored
+
+    @cached_property
+    def _text(self) -> TextStream | None:
+        """It holds a copy of the prompt, so it lasts only from the first token to the last."""
+        return self.open_text() if self.open_text else None
+
+    @cached_property
+    def _penalties(self) -> Penalties:
+        """So does this."""
+        return Penalties(self.settings, self.prompt, self.source, self.eos_ids, self.room)
 
     @property
     def open(self) -> bool:
@@ -104,6 +123,8 @@ class Request:
             try:
                 token = self._sampler(self.adjusted(row, before) if self.settings.changes_logits else row, len(before))
                 update = self.update_for(token, row, before)
+                if self.admit is not None and not (update.last or self.ends_with([*before, token])):
+                    self.admit([*before, token])
             except Exception as error:  # It ends this request, and no other.
                 return [*chosen, Update(error=error)]
             chosen.append(update)
@@ -116,21 +137,29 @@ class Request:
         assert isinstance(row, np.ndarray)
         if not np.isfinite(row.max()):
             raise not_finite()
-        logits = penalised(row, self.settings, self.prompt, before)
-        if self.banned is not None:
-            logits[self.banned] = -np.inf
-        if self.grammar is not None:
-            logits[~self.grammar.allowed(before)] = -np.inf
+        logits = self._penalties(row, before, self.banned)
+        if self.grammar is not None and (value := self._value(before)) is not None:
+            logits[~self.grammar.allowed(value)] = -np.inf
         if logits.max() == -np.inf:
-            raise InputError("logit_bias, json_schema and regex leave no token that the model can give")
+            raise InputError("the request's and the model's bans, json_schema and regex leave no token to give")
         return logits
 
+    def has_masks(self, sequences: list[list[int]], wait: float) -> bool:
+        """Whether its grammar has worked out what may follow each of these generated `sequences`."""
+        values = [value for before in sequences if (value := self._value(before)) is not None]
+        return self.grammar is None or self.grammar.prepare(values, wait)
+
+    def _value(self, before: list[int]) -> list[int] | None:
+        """What the grammar has read of them. None before a forced first token, which it does not read."""
+        return before if not self._penalties.forces_first else before[1:] if before else None
+
     def update_for(self, token: int, row: Row, before: list[int]) -> Update:
-        if self.grammar is not None and not self.grammar.takes(before, token):
-            return Update(finish_reason="stop")
         update = Update(token)
-        if self.grammar is not None and self.grammar.ends([*before, token]):
-            update.finish_reason = "stop"
+        if self.grammar is not None and (value := self._value(before)) is not None:
+            if not self.grammar.takes(value, token):
+                return Update(finish_reason="stop")
+            if self.grammar.ends([*value, token]):
+                update.finish_reason = "stop"
         if self.settings.logprobs is not None:
             update.logprob, update.alternatives = self._sampler.logprobs(row, token)
         return update
@@ -152,6 +181,9 @@ class Request:
                 update = Update(error=error)
         self.updates.append(update)
         self.done = update.last
+        if self.done:
+            self._text = self.grammar = None
+            vars(self).pop("_penalties", None)
         if self.listener is not None:
             self.listener(update)
 
@@ -167,7 +199,7 @@ class Request:
     def _describe(self, update: Update) -> None:
         token, text, ended = update.token, self._text, update.finish_reason == "stop"
         if token in self.eos_ids:
-            ended = True
+            ended = not self._penalties.forces_last(len(self.generated))
         elif text is not None and token is not None:
             update.text = text.push(token)
             ended = ended or text.stopped

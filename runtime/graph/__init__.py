@@ -1,1 +1,1 @@
-"""The canonical graph's building blocks, and the rewrites that lower it for each back end."""
+"""Editing a graph, and the composite ops with their expansions."""

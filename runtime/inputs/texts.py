@@ -1,16 +1,19 @@
 """Text, and the records of a file, as a model's input."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mdha._files import read_text
 from mdha.errors import InputError
 
 from ..text.tokenizer import Vocabulary
-from .records import Record, format_of, read_records
+from .fields import AmbiguousFileError, Record, spelled_ids
+from .records import HEAD_LINES, require_prose
 
 
 class RecordReader:
@@ -27,11 +30,17 @@ class RecordReader:
         ids = vocabulary.ids(value := vocabulary.typed(record.value))
         if not isinstance(value, str):
             return ids, 0
-        if unknown := vocabulary.unknown(value):
-            self._once("unknown", f"{record} has characters that the tokenizer lacks, {unknown[:10]!r}")
-        bare = value.strip() if record.format in ("text", "csv") else value
+        bare = value.strip() if record.format == "csv" else value
         if bare != value and (not bare or vocabulary.ids(bare) != ids):
-            self._once("space", f"{record} begins or ends with white space, which counts as text")
+            if bare and vocabulary.unknown(bare) != vocabulary.unknown(value):  # To this model it cannot be text.
+                value = bare
+            else:
+                self._once("space", f"{record} begins or ends with white space, which CSV counts as text")
+        if unknown := vocabulary.unknown(value):
+            assert vocabulary.tokenizer is not None
+            if not vocabulary.tokenizer.encode(unknown, add_special_tokens=False).ids:
+                raise InputError(f"the tokenizer has no token for {unknown[:10]!r}, and would drop it; remove it")
+            self._once("unknown", f"{record} has characters that the tokenizer lacks, {unknown[:10]!r}")
         return value, len(unknown)
 
     def _once(self, cause: str, message: str) -> None:
@@ -40,27 +49,41 @@ class RecordReader:
             self._warn(f"{message}; later records may too")
 
 
-def record_ids(path: Path, vocabulary: Vocabulary, most: int) -> list[list[int]]:
-    """Of the first records of FASTA, JSON Lines or CSV, up to about `most` in all. Other files have none."""
-    if format_of(path.name) is None:
-        return []
-    unlimited, rows, where = Vocabulary(vocabulary.size, sys.maxsize, vocabulary.tokenizer), list[list[int]](), ""
+def record_ids(records: Iterable[Record], vocabulary: Vocabulary, most: int) -> list[list[int]]:
+    """Of the first records, however long each is, up to about `most` in all."""
+    unlimited, rows = Vocabulary(vocabulary.size, sys.maxsize, vocabulary.tokenizer), list[list[int]]()
     reader = RecordReader(unlimited, lambda _: None)
-    with path.open("rb") as file:
+    for record in records:
+        cut = record.value[: 16 * most] if isinstance(record.value, str) and unlimited.tokenizer else record.value
         try:
-            for record in read_records(file, path.name):
-                where = f"{record}: "
-                cut = (
-                    record.value[: 16 * most] if isinstance(record.value, str) and unlimited.tokenizer else record.value
-                )
-                rows.append(unlimited.ids(reader.read(record._replace(value=cut))[0]))
-                where, most = "", most - len(rows[-1])
-                if most <= 0:
-                    break
+            rows.append(unlimited.ids(reader.read(record._replace(value=cut))[0]))
         except InputError as error:
-            if rows:
-                raise InputError(f"{path}: {where}{error}") from None
+            raise InputError(f"{record}: {error}") from None
+        if (most := most - len(rows[-1])) <= 0:
+            break
     return rows
+
+
+def read_prose(path: Path, certain: bool = False, options: bool = False) -> str | list[int]:
+    """A file as running text, or as ids if it holds nothing but whole numbers. If `certain`, it is text."""
+    text = read_text(path)
+    if certain:
+        return text
+    if ids := spelled_ids(text):
+        return ids
+    with naming(path, options):
+        require_prose(text[: 2**20].split("\n", HEAD_LINES)[:HEAD_LINES])
+    return text
+
+
+@contextmanager
+def naming(path: Path, options: bool) -> Iterator[None]:
+    """Puts the file's name in errors. `options` says whether the command has --format and --column."""
+    try:
+        yield
+    except InputError as error:
+        message = error.without_options if isinstance(error, AmbiguousFileError) and not options else error
+        raise InputError(f"{path}: {message}") from None
 
 
 def text_inputs(vocabulary: Vocabulary, given: Any, max_batch: int) -> dict[str, np.ndarray]:

@@ -52,6 +52,8 @@ class Case:
     """From the "source" model and, below fp32, from the "canonical" graph too."""
     excused: frozenset[str] = frozenset()
     """State that a source given to `verify` does not have. Any other that lacks a reference fails the check."""
+    private: bool = False
+    """It is checked at export, and left out of the bundle."""
 
 
 def array_cases(arrays: dict[str, np.ndarray], manifest: Manifest) -> list[Case]:
@@ -69,7 +71,7 @@ def array_cases(arrays: dict[str, np.ndarray], manifest: Manifest) -> list[Case]
 
 def save_cases(folder: Path, cases: list[Case]) -> None:
     plans, arrays = [], dict[str, np.ndarray]()
-    for index, case in enumerate(cases):
+    for index, case in enumerate(case for case in cases if not case.private):
         arrays |= {f"{index}/inputs/{name}": array for name, array in case.inputs.items()}
         sizes = {}
         for origin, results in case.expected.items():

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from ..backends.base import Backend
 from ..bundle.manifest import StageSpec, StateSpec
 from .cases import Case, Results
+from .metrics import divergence, shifts, sketch_errors, tensor_error
 from .recorder import trace_steps
 from .report import Departure, Measurement, Report
 from .tolerances import Tolerances
@@ -42,7 +44,7 @@ class Comparison:
     @np.errstate(all="ignore")
     def add_to(self, report: Report) -> None:
         report.backends[self._name] = "simulated" if self._simulated else "run"
-        report.measurements += [*self._errors(), *self._quality()]
+        report.measurements += [*self._errors(), *self._quality(), *self._integers()]
         report.departure = report.departure or self.departure()
         layers: dict[int, float] = {}
         for case, actual in self._runs:
@@ -52,7 +54,7 @@ class Comparison:
         report.by_layer[self._name] = [layers[layer] for layer in sorted(layers)]
         case, actual = max(self._runs, key=lambda run: len(run[0].rows[0].chunks) if run[0].rows else 0)
         if case.rows:
-            errors, steps = _output_errors(case.expected["source"], actual, self._logits), _logit_steps(case)
+            errors, steps = _output_errors(case, "source", actual, self._logits), _logit_steps(case)
             report.by_step[self._name] = [float(errors[steps == step].max()) for step in np.unique(steps)]
 
     @np.errstate(all="ignore")
@@ -68,7 +70,7 @@ class Comparison:
         for name in self._declared:
             theirs, ours = expected.traces.get(name), actual.traces.get(name)
             if theirs is not None and ours is not None and theirs.shape == ours.shape and name in self._typical:
-                yield name, _sketch_errors(theirs, ours, self._typical[name])
+                yield name, sketch_errors(theirs, ours, self._typical[name])
             elif name in self._state:
                 yield name, np.full(1, math.inf)
 
@@ -77,7 +79,9 @@ class Comparison:
             for case, actual in self._runs:
                 if (expected := case.expected.get(origin)) is None:
                     continue
-                found = {"logits" if case.rows else "outputs": (_output_errors(expected, actual, self._logits), error)}
+                found = {
+                    "logits" if case.rows else "outputs": (_output_errors(case, origin, actual, self._logits), error)
+                }
                 traces = dict(self._trace_errors(expected, actual))
                 for metric in dict.fromkeys(_METRICS.values()):
                     if errors := [traces[name] for name, x in self._state.items() if _METRICS[x.update] == metric]:
@@ -109,6 +113,25 @@ class Comparison:
         for metric, (value, tolerance) in found.items():
             yield Measurement(self._name, "source", "all", metric, float(value), tolerance)
 
+    def _integers(self) -> Iterator[Measurement]:
+        """The share of each integer or boolean output that differs, over all cases. `top1` bounds it, as a near tie
+        may flip an argmax. Where that is below 1, one may always differ, and 8 and 16 bits are amounts, as of pixels.
+        """
+        exact, found = self._limits.top1 >= 1, defaultdict[str, list[np.ndarray]](list)
+        for case, actual in self._runs:
+            for name, theirs in case.expected["source"].arrays.items():
+                ours = actual.arrays.get(name)
+                if name.startswith("output:") and _is_whole(theirs) and ours is not None and ours.shape == theirs.shape:
+                    differs = theirs != ours
+                    if not exact and theirs.dtype != bool and theirs.itemsize <= 2:
+                        amounts = theirs.astype(float)
+                        differs = np.abs(amounts - ours) > self._limits.error * np.abs(amounts).max(initial=0)
+                    found[name.removeprefix("output:")].append(differs)
+        for name, parts in found.items():
+            count = max(1, sum(map(len, parts)))
+            share, bound = sum(map(np.count_nonzero, parts)) / count, max(1 - self._limits.top1, (not exact) / count)
+            yield Measurement(self._name, "source", "all", f"differing share of {name}", float(share), bound)
+
     @np.errstate(all="ignore")
     def departure(self) -> Departure | None:
         """In the first failing case: the earliest step, and in it the first tensor that is computed."""
@@ -120,7 +143,10 @@ class Comparison:
         compared = dict(self._trace_errors(expected, actual))
         updates = {name: spec.update for name, spec in self._state.items()}
         candidates = [(name, x, trace_steps(case, updates.get(name), len(x)), state) for name, x in compared.items()]
-        errors, output = _output_errors(expected, actual, self._logits), "logits" if case.rows else "outputs"
+        errors, output = (
+            _output_errors(case, failed.reference, actual, self._logits),
+            "logits" if case.rows else "outputs",
+        )
         candidates.append((output, errors, _logit_steps(case) if case.rows else np.zeros(len(errors), int), error))
         found = [
             (int(steps[: len(bad)][bad].min()), order, name, float(errors[bad].max()))
@@ -139,45 +165,30 @@ class Comparison:
         return Departure(self._name, case.name, step, None, "head" if whole and case.rows else "output", name, worst)
 
 
-def divergence(chances: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """Each row's KL, from the reference's probabilities and the change in their logarithms."""
-    # Over the whole vocabulary these terms sum to the KL, and none is negative, so a sample is steady.
-    return np.asarray((chances * (np.expm1(change) - change)).sum(1))
-
-
-def tensor_error(theirs: np.ndarray, ours: np.ndarray) -> float:
-    """The largest difference, relative to the reference's largest value."""
-    difference = np.where(theirs == ours, 0, np.abs(theirs - ours))
-    return float(difference.max(initial=0) / np.abs(theirs[np.isfinite(theirs)]).max(initial=1e-12))
+def _is_whole(values: np.ndarray) -> bool:
+    return values.dtype.kind in "biu"
 
 
 def _logit_steps(case: Case) -> np.ndarray:
     return np.concatenate([row.steps_at(row.scored) for row in case.rows])
 
 
-def _sketch_errors(expected: np.ndarray, actual: np.ndarray, typical: float) -> np.ndarray:
-    """Each row's distance from the reference, relative to its norm or to the `typical` one if that is larger.
-
-    Trained models give some rows almost no norm, such as the first token's V in GPT-2.
-    """
-    distance = np.sqrt(np.mean((expected[:, :-1].astype(float) - actual[:, :-1]) ** 2, 1))
-    return np.asarray(distance / np.maximum(expected[:, -1], max(typical, 1e-12)))
-
-
-def _output_errors(expected: Results, actual: Results, typical: float) -> np.ndarray:
+def _output_errors(case: Case, origin: str, actual: Results, typical: float) -> np.ndarray:
     """Per position for logits, and per tensor for a stateless model's outputs."""
-    theirs, ours = expected.arrays, actual.arrays
+    theirs, ours = case.expected[origin].arrays, actual.arrays
     if "sketch" in theirs:
-        # A shift that all logits share changes no probability. So it counts once, not once per token.
-        spread = np.maximum(theirs["spread"], 1.0)
-        shift = np.abs(theirs["mean"] - ours["mean"]) / (spread + np.abs(theirs["mean"]))
-        worst = np.maximum(shift, np.abs(theirs["logprobs"] - ours["logprobs"]).max(1) / spread)
-        return np.asarray(np.maximum(worst, _sketch_errors(theirs["sketch"], ours["sketch"], typical)))
+        likely = np.abs(theirs["logprobs"] - ours["logprobs"]).max(1) / np.maximum(theirs["spread"], 1.0)
+        worst = np.maximum(shifts(theirs["mean"], ours["mean"], theirs["spread"]), likely)
+        return np.asarray(np.maximum(worst, sketch_errors(theirs["sketch"], ours["sketch"], typical)))
     errors = []
     for name in (name for name in theirs | ours if name.startswith("output:")):
         shape = name.replace("output:", "shape:", 1)
         if name not in ours or name not in theirs or not np.array_equal(theirs[shape], ours[shape]):
             errors.append(math.inf)
-            continue
-        errors.append(tensor_error(theirs[name], ours[name]))
+        elif _is_whole(theirs[name]):  # They have a measurement of their own.
+            errors.append(0.0)
+        else:
+            bits = case.expected["source"].arrays.get(f"bans:{name}", np.zeros(1, np.uint8))
+            apart = np.unpackbits(bits, count=theirs[name].size).view(bool)
+            errors.append(tensor_error(theirs[name], ours[name].astype(np.float32), apart))
     return np.array(errors, float)

@@ -6,6 +6,9 @@ from typing import Any
 
 from mdha.errors import ParityError
 
+BEFORE_ROUNDING = "canonical before rounding"
+"""In a back end's place: the fp32 graph from which a reduced precision is made."""
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -88,8 +91,11 @@ class Report:
     def verdict(self) -> str:
         if self.passed:
             places = ", ".join(name + " (simulated)" * (how == "simulated") for name, how in self.backends.items())
-            return f"parity passed in {self.precision} on {places}" + f", against {self.reference}" * bool(
-                self.reference
+            exact = any(found.backend == BEFORE_ROUNDING for found in self.measurements)
+            return (
+                f"parity passed in {self.precision} on {places}"
+                + " (and in fp32 before rounding)" * exact
+                + f", against {self.reference}" * bool(self.reference)
             )
         first = next(measurement for measurement in self.measurements if not measurement.passed)
         found = (

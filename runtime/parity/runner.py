@@ -6,10 +6,13 @@ from contextlib import closing
 import numpy as np
 
 from ..backends.base import Backend
+from ..inputs.preconditions import accepted
 from ..state.pool import Pool
-from ..state.slots import Slot
-from .cases import Case, Results
+from ..state.slots import Feed, Slot
+from .cases import Case, Results, Row
 from .recorder import Recorder
+
+_LOGITS_AT_ONCE = 2**25  # A step with more takes its rows one by one.
 
 
 def run_cases(backend: Backend, cases: list[Case]) -> Iterator[Results]:
@@ -24,7 +27,7 @@ def run_cases(backend: Backend, cases: list[Case]) -> Iterator[Results]:
 def _run_stateless(backend: Backend, case: Case) -> Results:
     recorder, manifest = Recorder(case), backend.manifest
     declared = {spec.name for spec in manifest.graphs["model"].outputs}
-    for name, values in backend.run("model", case.inputs).items():
+    for name, values in accepted(manifest.graphs["model"], backend.run("model", case.inputs)).items():
         if name in declared:
             recorder.output(name, values, classes=manifest.classifies)
         else:
@@ -32,27 +35,50 @@ def _run_stateless(backend: Backend, case: Case) -> Results:
     return recorder.results()
 
 
+def _last_logits(pool: Pool, row: Row) -> np.ndarray:
+    """Of the first chunk, selected alone as generation selects them. The cases ask for every row of a chunk."""
+    slot = pool.acquire(row.source)
+    logits = pool.step([slot], [row.tokens[: row.chunks[0]]])[0]["logits"].copy()
+    pool.release(slot)
+    return logits
+
+
+def _record_step(pool: Pool, feeds: dict[int, Feed], recorder: Recorder, last: np.ndarray | None) -> None:
+    """`feeds` are by the case's rows. `last` takes the place of the first one's last logits."""
+    for feed in feeds.values():
+        pool.check_room(feed.slot, len(feed.tokens))
+    pool.run(list(feeds.values()))
+    for feed in feeds.values():
+        pool.commit(feed)
+    for index, feed in feeds.items():
+        logits, size = feed.outputs.pop("logits"), len(feed.tokens)
+        if last is not None:
+            logits, last = np.concatenate([logits[:-1], last]), None
+        recorder.logits(index, feed.slot.length - feed.wanted, logits)
+        for name, values in feed.outputs.items():
+            recorder.tokens(name, index, feed.slot.length - size, values[:size])
+        for name, values in pool.read(feed.slot, ["replace"]).items():
+            recorder.window(name, index, values)
+
+
 @np.errstate(all="ignore")
 def run_steps(pool: Pool, case: Case, before_step: Callable[[Slot], Slot] | None = None) -> Results:
     """`before_step` may do anything to a slot, and returns one that holds the same sequence."""
     recorder = Recorder(case)
+    last = _last_logits(pool, case.rows[0]) if case.name == "prefill" else None
     slots = [pool.acquire(row.source) for row in case.rows]
     for step in range(len(case.rows[0].chunks)):
         fed = [(i, row, slots[i].length, row.chunks[step]) for i, row in enumerate(case.rows) if row.chunks[step]]
         if before_step and fed:
             slots = [before_step(slot) for slot in slots]
-        tokens = [row.tokens[start : start + size] for _, row, start, size in fed]
-        tails = [
-            start + size - next((p for p in row.scored if start <= p < start + size), start + size - 1)
-            for _, row, start, size in fed
-        ]
-        results = pool.step([slots[i] for i, *_ in fed], tokens, tails)
-        for (index, _, start, size), tail, outputs in zip(fed, tails, results, strict=True):
-            recorder.logits(index, start + size - tail, outputs.pop("logits"))
-            for name, values in outputs.items():
-                recorder.tokens(name, index, start, values[:size])
-            for name, values in pool.read(slots[index], ["replace"]).items():
-                recorder.window(name, index, values)
+        feeds = {}
+        for index, row, start, size in fed:
+            first = next((p for p in row.scored if start <= p < start + size), start + size - 1)
+            feeds[index] = Feed(slots[index], row.tokens[start : start + size], start + size - first)
+        large = sum(feed.wanted for feed in feeds.values()) * pool.backend.manifest.vocab_size > _LOGITS_AT_ONCE
+        for part in [{index: feed} for index, feed in feeds.items()] if large else [feeds] * bool(feeds):
+            _record_step(pool, part, recorder, last)
+            last = None
     # K/V are read last, which also shows whether a later step damaged them.
     for index, slot in enumerate(slots):
         for name, values in pool.read(slot, ["append"]).items():

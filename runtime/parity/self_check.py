@@ -11,6 +11,7 @@ from typing import Any
 
 from mdha import __version__
 from mdha._folders import write_file
+from mdha._progress import Progress, silent
 from mdha.errors import InputError
 
 from ..backends.base import Backend
@@ -30,11 +31,15 @@ def cache_folder() -> Path:
     return Path(base or os.path.expanduser("~/.cache")) / "mdha"
 
 
+def kernels_folder() -> Path:
+    return cache_folder() / "kernels"
+
+
 @cache
 def _code() -> list[str]:
     """Of the code that lowers a graph, runs it and checks it. An engine's own hash is in `identity`."""
     runtime = Path(__file__).parents[1]
-    folders = ("backends", "bundle", "graph", "parity", "state")
+    folders = ("backends", "bundle", "graph", "lowering", "parity", "state")
     return [file_hash(file) for folder in folders for file in sorted((runtime / folder).rglob("*.py"))]
 
 
@@ -47,15 +52,21 @@ def _file(bundle: Bundle, backend: Backend) -> Path:
 
 
 def ensure_checked(bundle: Bundle, backend: Backend) -> None:
-    """Only a pass is trusted from the cache. After a failure the cases run again."""
+    """Runs the cases, unless this back end has passed them here."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         if json.loads(_file(bundle, backend).read_text("utf-8"))["passed"] is True:
             return
     _log.info("first use of this bundle on %s here: running its recorded cases", backend.name)
+    remedy = "run `mdha build` here for a more careful engine" if backend.name == "tensorrt" else "use another one"
+    self_check(bundle, backend).require(f"; the {backend.name} back end will not serve this bundle, so {remedy}")
+    backend.keep_kernels()
+
+
+def self_check(bundle: Bundle, backend: Backend, progress: Progress = silent) -> Report:
     report = new_report(bundle.manifest)
-    check(backend, load_cases(bundle), report)
+    check(backend, load_cases(bundle), report, progress)
     remember(bundle, backend, report)
-    report.require(f"; the {backend.name} back end will not serve this bundle, so use another one")
+    return report
 
 
 def remember(bundle: Bundle, backend: Backend, report: Report) -> None:
@@ -66,6 +77,10 @@ def remember(bundle: Bundle, backend: Backend, report: Report) -> None:
         write_file(file, json.dumps(verdict | (backend.identity or {})).encode())
     except (OSError, InputError):
         _log.warning("the self-check will run at each load, as %s is not writable; set MDHA_CACHE", cache_folder())
+
+
+def failures(bundle: Bundle) -> list[dict[str, Any]]:
+    return [verdict for verdict in verdicts(bundle) if isinstance(verdict, dict) and verdict.get("passed") is False]
 
 
 def verdicts(bundle: Bundle) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from ..backends.base import Backend
 from ..state.pool import Pool, Snapshot
 from ..state.shortlist import Shortlist, log_sum_exp
 from ..state.slots import Feed, Slot
+from .bans import set_apart
 from .cases import Case, Results, Row
 from .compare import Comparison
 from .report import Measurement, Report
@@ -120,7 +121,8 @@ def _shortlist_error(pool: Pool, row: Row) -> float:
     # Steps that are not committed keep one shape, and so come to run as a graph.
     for size, batch in [(2, slots[:1]), (2, slots), *[(1, slots)] * 4]:
         ids = [np.resize(np.roll(np.array(row.tokens), slot.index + len(errors)), size + 1).tolist() for slot in batch]
-        feeds = [Feed(slot, x[:-1], size, targets=x[1:]) for slot, x in zip(batch, ids, strict=True)]
+        targets = (np.array(ids)[:, 1:] % pool.backend.manifest.vocab_size).tolist()  # A start token may have no logit.
+        feeds = [Feed(slot, x[:-1], size, targets=y) for slot, x, y in zip(batch, ids, targets, strict=True)]
         pool.run(feeds)
         for feed in feeds:
             assert feed.logprobs is not None
@@ -133,5 +135,6 @@ def _shortlist_error(pool: Pool, row: Row) -> float:
                     return math.inf
                 ours = np.r_[short.logits, np.sort(short.logits), short.total, logprob]
                 theirs = np.r_[whole[short.ids], np.sort(whole)[-len(distinct) :], total, whole[target] - total]
-                errors.append(np.abs(ours - theirs).max() / max(1.0, abs(total)))
+                scales = np.where(set_apart(theirs), np.abs(theirs), max(1.0, abs(total)))
+                errors.append(np.where(ours == theirs, 0, np.abs(ours - theirs) / scales).max())
     return float(np.max(errors))

@@ -28,6 +28,8 @@ class Tolerances:
     """Error of logits and state against the canonical graph's recorded results."""
     activations: float
     """Takes the place of `lowering` on a back end that quantises activations."""
+    unrounded: float = 2e-4
+    """The `error` of the fp32 graph, which an export checks before it rounds it."""
 
 
 _DEFAULTS = {
@@ -48,6 +50,27 @@ def tolerances_for(precision: str, overrides: Mapping[str, float]) -> Tolerances
         if not isinstance(value, int | float) or not 0 <= value < math.inf:
             raise InputError(f"the tolerance {name} must be a finite number, 0 or more, not {value!r}")
     return replace(defaults, **overrides)
+
+
+def check_overrides(precision: str, overrides: Mapping[str, float], exporting: bool) -> None:
+    """Refuses a user's tolerance that no measurement would be held to."""
+    tolerances_for(precision, overrides)
+    applies = {
+        "lowering": (precision != "fp32", "below fp32"),
+        "activations": (precision in ("int8", "int4"), "in int8 and int4"),
+        "unrounded": (exporting and precision != "fp32", "to an export below fp32"),
+    }
+    for name, (does, where) in applies.items():
+        if name in overrides and not does:
+            raise InputError(f"the tolerance {name} applies only {where}; leave it out")
+
+
+def before_rounding(limits: Tolerances) -> Tolerances:
+    """fp32's own, in proportion to `unrounded`. Other overrides buy room for rounding, and none for a wrong graph."""
+    exact = _DEFAULTS["fp32"]
+    scale = limits.unrounded / exact.error
+    scaled = {name: scale * getattr(exact, name) for name in ("error", "state", "tie", "perplexity")}
+    return replace(exact, **scaled, kl=scale**2 * exact.kl, top1=1 - min(limits.unrounded, 1) * (scale > 1))
 
 
 def tolerances_of(manifest: Manifest, overrides: Mapping[str, float]) -> Tolerances:

@@ -1,6 +1,7 @@
 """Generated tokens in the shapes of OpenAI's completions and chat completions."""
 
 import codecs
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -8,6 +9,7 @@ from ..engine.request import Request, Update
 from ..text.spelling import Spelling
 
 _UNLIKELY = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_MOST_LISTED = 256  # More entries are made while they are written: as objects they take ten times their JSON.
 
 
 class Choice:
@@ -24,6 +26,11 @@ class Choice:
     def echoes(self) -> bool:
         """Whether the next `render` starts with the prompt."""
         return self.request.settings.echo and not self._started
+
+    def opening(self) -> dict[str, Any]:
+        """A chat's first chunk, with no token. OpenAI's stream helper reads a later choice's first chunk twice."""
+        self._started, delta = True, {"role": "assistant", "refusal": None, "content": ""}
+        return {"index": self._index, "finish_reason": None, "logprobs": None, "token_ids": [], "delta": delta}
 
     def render(self, updates: list[Update], streaming: bool) -> dict[str, Any]:
         tokens, tokenizer = [update for update in updates if update.token is not None], self._spelling.tokenizer
@@ -66,35 +73,34 @@ class Choice:
             name = ("" if self._chat else "bytes:") + "".join(f"\\x{byte:02x}" for byte in data)
         return {"token": name, "logprob": logprob and max(logprob, _UNLIKELY), "bytes": list(data)}
 
-    def _logprobs(self, echoed: list[Update], tokens: list[Update]) -> dict[str, Any]:
-        entries, offsets, tokenizer = [], [], self._spelling.tokenizer
-        for update in echoed + tokens:
+    def _entries(self, updates: list[Update]) -> Iterator[dict[str, Any]]:
+        for update in updates:
             assert update.token is not None
             # Chat lists only the likeliest tokens. Completions also list the sampled one.
             others = {**(update.alternatives or {}), **({} if self._chat else {update.token: update.logprob})}
             top = [self._entry(*item) for item in others.items()]
-            entries.append(self._entry(update.token, update.logprob) | {"top_logprobs": top})
-            offsets.append(self._offset)
-            self._offset += len(self._characters.decode(self._spelling.of(update.token, self._opens_text)))
+            entry = self._entry(update.token, update.logprob) | {"top_logprobs": top}
             self._opens_text = self._opens_text and not self._spelling.is_text(update.token)
-            if echoed and update is echoed[-1] and tokenizer and isinstance(self._prompt, str):
+            yield entry
+
+    def _logprobs(self, echoed: list[Update], tokens: list[Update]) -> dict[str, Any]:
+        if self._chat:
+            entries = self._entries(tokens)
+            return {"content": entries if len(tokens) > _MOST_LISTED else list(entries), "refusal": None}
+        names, logprobs, tops, offsets, tokenizer = [], [], [], [], self._spelling.tokenizer
+        for count, entry in enumerate(self._entries(echoed + tokens), 1):
+            names.append(entry["token"])
+            logprobs.append(entry["logprob"])
+            # Two tokens can spell the same. The sampled one keeps the name, or else the likeliest.
+            top = {x["token"]: x["logprob"] for x in (*reversed(entry["top_logprobs"]), entry)}
+            tops.append(None if entry["logprob"] is None else top)
+            offsets.append(self._offset)
+            self._offset += len(self._characters.decode(bytes(entry["bytes"])))
+            if count == len(echoed) and tokenizer and isinstance(self._prompt, str):
                 # The tokens need not spell what was typed: a tokenizer adds some, and may normalise.
                 (encoding,), self._offset = tokenizer.encode_batch([self._prompt]), len(self._prompt)
                 offsets = list(accumulate((start for start, _ in encoding.offsets), max))
-        if self._chat:
-            return {"content": entries, "refusal": None}
-        return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            # Two tokens can spell the same. The sampled one keeps the name, or else the likeliest.
-            "top_logprobs": [
-                None
-                if entry["logprob"] is None
-                else {x["token"]: x["logprob"] for x in (*reversed(entry["top_logprobs"]), entry)}
-                for entry in entries
-            ],
-            "text_offset": offsets,
-        }
+        return {"tokens": names, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
 
 
 def usage(requests: list[Request]) -> dict[str, Any]:

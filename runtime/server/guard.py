@@ -18,7 +18,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mdha.errors import MdhaError
+from mdha.errors import MdhaError, as_exception
 
 from .leases import Lease
 from .logs import log, where
@@ -73,10 +73,11 @@ class Guard:
                 body = await self._read(scope, receive)
                 if body is not None:
                     await self._run(scope, body, receive, reply, exchange)
-        except Exception as caught:
+        except BaseException as raised:
+            caught = as_exception(raised)
             error = ApiError.of(caught)
             exchange.facts["error"] = error.code
-            if not isinstance(caught, MdhaError):
+            if not isinstance(raised, MdhaError):
                 exchange.facts["where"] = where(caught)
             caught.__traceback__ = caught.__context__ = None  # Their frames hold the body, in a reference cycle.
             self._metrics.errors.labels(error.code).inc()

@@ -15,10 +15,10 @@ from mdha import __version__
 from mdha.errors import InputError
 
 from ..bundle.manifest import TensorSpec
+from .batching import Arrays, BatchWorker
 from .bodies import Body, numbers, parse, without_tensors
 from .registry import Registry
 from .settings import ApiError
-from .workers import Arrays, BatchWorker
 
 _HEADER = "Inference-Header-Content-Length"
 _TYPES = {
@@ -49,6 +49,8 @@ class _Parameters(Body):
     binary_data_size: Size | None = None
     binary_data: bool | None = None
     binary_data_output: bool = False
+    timeout: Annotated[int, Field(ge=0, lt=2**64, strict=False)] = 0
+    """In microseconds, as in Triton."""
 
 
 class _Output(Body):
@@ -109,7 +111,10 @@ def inference_routes(registry: Registry) -> APIRouter:
         worker = registry.worker(named(request), BatchWorker)
         request.scope["mdha"].facts["model"] = worker.name
         body, arrays = await asyncio.to_thread(_read, await request.body(), request.headers.get(_HEADER), worker)
-        (results,) = await worker.run([arrays])
+        try:
+            (results,) = await asyncio.wait_for(worker.run([arrays]), body.parameters.timeout / 1e6 or None)
+        except TimeoutError:
+            raise ApiError(503, "the request took longer than its own timeout", "timeout") from None
         return await asyncio.to_thread(_written, body, results, worker)
 
     for base in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):

@@ -5,9 +5,9 @@ import base64
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
@@ -18,20 +18,33 @@ from mdha.errors import InputError
 
 from ..engine.request import Update
 from ..engine.sampler import NonFiniteError
+from ..engine.settings import SamplingParams
 from ..inputs.texts import padded
-from ..text.chat_template import render_chat
+from ..state.prefix_cache import cache_scope
+from .batching import Arrays, BatchWorker
 from .bodies import parse
 from .choices import Choice, usage
 from .guard import Exchange
 from .registry import Registry
 from .schemas import ChatBody, CompletionBody, EmbeddingBody, Generation
 from .settings import ApiError
-from .workers import Arrays, BatchWorker, DecodeWorker
+from .workers import MOST_LOGPROBS, DecodeWorker
 
 _MOST_INPUTS, _MOST_TOKENS = 2048, 300_000  # OpenAI's limits for embeddings
-_MOST_CHARACTERS, _MOST_LOGPROBS = 2_000_000, 600_000
+_MOST_CHARACTERS = 2_000_000
 _COMPLETION_TOKENS = 16  # OpenAI's default
-Prepared = tuple[Generation, DecodeWorker, list[Choice]]
+
+
+class Prepared(NamedTuple):
+    body: Generation
+    worker: DecodeWorker
+    settings: SamplingParams
+    scope: bytes
+    ids: list[list[int]]
+    prompts: list[Any]
+    """As they were given."""
+    message_ends: Sequence[int] = ()
+    answers: Sequence[range] | None = None
 
 
 def openai_routes(registry: Registry) -> APIRouter:
@@ -60,40 +73,33 @@ def openai_routes(registry: Registry) -> APIRouter:
     def prepare_completion(raw: bytes) -> Prepared:
         body = parse(CompletionBody, raw)
         worker = registry.worker(body.model, DecodeWorker)
-        most = _COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens
-        settings = body.sampling(most, body.logprobs, body.echo)
-        prompts = _prompts(body.prompt, min(worker.capacity, _MOST_INPUTS), settings.n)
+        settings = body.sampling(worker.engine.defaults, _COMPLETION_TOKENS, body.logprobs, body.echo)
+        prompts = _prompts(body.prompt, _MOST_INPUTS, settings.n)
         ids = _within_limit(map(worker.engine.prompt_ids, prompts), settings.n if body.echo else 1)
         echoed = sum(map(len, ids)) * settings.n * body.echo
-        if len(ids) * settings.n > 1 and echoed * (1 + (body.logprobs or 0)) > _MOST_LOGPROBS:
-            raise _too_much(_MOST_LOGPROBS, "echoed log-probabilities, alternatives included")
-        requests = enumerate(worker.engine.requests(ids, settings))
-        return body, worker, [Choice(i, x, worker.engine.spelling, False, prompts[i // body.n]) for i, x in requests]
+        if len(ids) * settings.n > 1 and echoed * (1 + (body.logprobs or 0)) > MOST_LOGPROBS:
+            raise _too_much(MOST_LOGPROBS, "echoed log-probabilities, alternatives included")
+        return Prepared(body, worker, settings, cache_scope(vars(body)), ids, prompts)
 
     def prepare_chat(raw: bytes) -> Prepared:
         body = parse(ChatBody, raw)
         worker = registry.worker(body.model, DecodeWorker)
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs to be true")
-        limits = (body.max_completion_tokens, body.max_tokens, worker.engine.manifest.limits.max_length)
-        most = next(limit for limit in limits if limit is not None)
-        settings = body.sampling(most, (body.top_logprobs or 0) if body.logprobs else None)
-        prompt = render_chat(worker.chat, [x.model_dump(include={"role", "content", "name"}) for x in body.messages])
-        prompts = _prompts(prompt, worker.capacity, settings.n)
-        requests = worker.engine.requests(
-            [worker.engine.prompt_ids(x, add_special_tokens=False) for x in prompts], settings
+        most = worker.engine.pool.max_length
+        settings = body.sampling(worker.engine.defaults, most, (body.top_logprobs or 0) if body.logprobs else None)
+        chat = worker.chat.encode([x.model_dump(include={"role", "content", "name"}) for x in body.messages])
+        return Prepared(
+            body, worker, settings, cache_scope(vars(body)), [chat.ids], [None], chat.message_ends, chat.answers
         )
-        return body, worker, [Choice(i, x, worker.engine.spelling, True) for i, x in enumerate(requests)]
 
     @router.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await _generate(
-            request.scope["mdha"], *await asyncio.to_thread(prepare_completion, await request.body())
-        )
+        return await _generate(request.scope["mdha"], await asyncio.to_thread(prepare_completion, await request.body()))
 
     @router.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await _generate(request.scope["mdha"], *await asyncio.to_thread(prepare_chat, await request.body()))
+        return await _generate(request.scope["mdha"], await asyncio.to_thread(prepare_chat, await request.body()))
 
     def prepare_embedding(raw: bytes) -> tuple[EmbeddingBody, BatchWorker, list[list[int]]]:
         body = parse(EmbeddingBody, raw)
@@ -109,13 +115,10 @@ def openai_routes(registry: Registry) -> APIRouter:
     @router.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:
         body, worker, rows = await asyncio.to_thread(prepare_embedding, await request.body())
-        tokens, size = sum(map(len, rows)), worker.engine.manifest.limits.max_batch
+        tokens, head = sum(map(len, rows)), worker.engine.manifest.head
         request.scope["mdha"].facts.update(model=worker.name, prompt_tokens=tokens)
-        vectors, head = [], worker.engine.manifest.head
         assert head is not None
-        for start in range(0, len(rows), size):  # A batch at a time, so that other requests get their turn.
-            results = await worker.run([padded([ids]) for ids in rows[start : start + size]])
-            vectors += [_pooled(result, head.pooling) for result in results]
+        vectors = await worker.run([padded([ids]) for ids in rows], partial(_pooled, pooling=head.pooling))
         return await asyncio.to_thread(_embedded, body, vectors, tokens, worker.fingerprint)
 
     return router
@@ -163,8 +166,12 @@ def _pooled(result: Arrays, pooling: str) -> np.ndarray:
     return np.ascontiguousarray(hidden[0] if pooling == "first" else hidden.mean(0), "<f4")
 
 
-async def _generate(exchange: Exchange, body: Generation, worker: DecodeWorker, choices: list[Choice]) -> Response:
-    chat, requests = isinstance(body, ChatBody), [choice.request for choice in choices]
+async def _generate(exchange: Exchange, prepared: Prepared) -> Response:
+    body, worker, chat = prepared.body, prepared.worker, isinstance(prepared.body, ChatBody)
+    requests, choices = await worker.requests(prepared.ids, prepared.settings, prepared.scope), []
+    for index, request in enumerate(requests):
+        request.message_ends, request.answers = prepared.message_ends, prepared.answers
+        choices.append(Choice(index, request, worker.spelling, chat, prepared.prompts[index // prepared.settings.n]))
     head = {
         "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
         "object": "text_completion" if not chat else "chat.completion.chunk" if body.stream else "chat.completion",
@@ -177,10 +184,15 @@ async def _generate(exchange: Exchange, body: Generation, worker: DecodeWorker, 
 
     async def events() -> AsyncIterator[str]:
         chunk = head | ({"usage": None} if body.stream_options.include_usage else {})
+
+        def event(choice: dict[str, Any]) -> str:
+            return f"data: {json.dumps(chunk | {'choices': [choice]})}\n\n"
+
+        for choice in choices if chat and len(choices) > 1 else ():
+            yield event(choice.opening())
         async for index, update in updates:
             render = partial(choices[index].render, [update], True)
-            rendered = await asyncio.to_thread(render) if choices[index].echoes else render()
-            yield f"data: {json.dumps(chunk | {'choices': [rendered]})}\n\n"
+            yield event(await asyncio.to_thread(render) if choices[index].echoes else render())
             await asyncio.sleep(0)  # A backlog must not keep the event loop to itself.
         if body.stream_options.include_usage:
             yield f"data: {json.dumps(head | {'choices': [], 'usage': usage(requests)})}\n\n"
@@ -193,7 +205,7 @@ async def _generate(exchange: Exchange, body: Generation, worker: DecodeWorker, 
         received[index].append(update)
 
     def whole() -> Response:
-        rendered = [choice.render(all_of_it, False) for choice, all_of_it in zip(choices, received, strict=True)]
-        return JSONResponse(head | {"choices": rendered, "usage": usage(requests)})
+        rendered = (choice.render(all_of_it, False) for choice, all_of_it in zip(choices, received, strict=True))
+        return Response(to_json(head | {"choices": rendered, "usage": usage(requests)}), media_type="application/json")
 
     return await asyncio.to_thread(whole)

@@ -13,16 +13,17 @@ from typing import TypeVar
 
 from mdha.errors import InputError, MdhaError
 
-from ..backends import open_backend
 from ..bundle.files import Bundle, open_bundle
 from ..engine.engine import Engine
+from ..loading import open_backend
 from ..parity.cases import load_cases
 from ..parity.check import check, new_report
+from .batching import BatchWorker
 from .leases import Leases
 from .logs import log, log_error, where
 from .metrics import Metrics
 from .settings import ApiError, Settings
-from .workers import BatchWorker, DecodeWorker, Worker
+from .workers import DecodeWorker, Worker
 
 Kind = TypeVar("Kind", bound=Worker)
 _CACHED_SEQUENCES, _MOST_CACHE_BYTES = 8, 2**30
@@ -102,11 +103,14 @@ class Registry:
     def _started(self, name: str, bundle: Bundle) -> Worker:
         settings = self.settings
         kv_dtype = settings.kv_dtype if bundle.manifest.generates else None
-        backend = open_backend(bundle, settings.backend, settings.device, settings.threads, kv_dtype=kv_dtype)
         cache = min(_CACHED_SEQUENCES * bundle.manifest.state_bytes, _MOST_CACHE_BYTES)
         if settings.prefix_cache_mib is not None:
             cache = settings.prefix_cache_mib << 20
         state = None if settings.state_mib is None else int(settings.state_mib * 2**20)
+        reserved = (state or 0) + cache * (bundle.manifest.kind == "decoder") if bundle.manifest.generates else 0
+        backend = open_backend(
+            bundle, settings.backend, settings.device, settings.threads, kv_dtype=kv_dtype, state_bytes=reserved
+        )
         engine = Engine(bundle, backend, state, cache, settings.speculate)
         try:
             worker = (DecodeWorker if bundle.manifest.generates else BatchWorker)(name, engine, self.metrics, settings)

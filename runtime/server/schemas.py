@@ -1,12 +1,13 @@
 """The request bodies of the OpenAI routes. An option that is not listed here is refused."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from mdha.errors import InputError
 
-from ..engine.sampler import Options, SamplingParams
+from ..engine.settings import Options, SamplingParams
 from .bodies import Body
 
 Alternatives = Annotated[int, Field(ge=0, le=20)]
@@ -39,34 +40,59 @@ class Generation(Body):
         "verbosity": ["medium"],
     }
     ignored: ClassVar = {
-        *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "parallel_tool_calls"),
-        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+        *("metadata", "store", "service_tier", "prediction", "parallel_tool_calls"),
+        *("prompt_cache_retention", "prompt_cache_options"),
     }
     model: str
     max_tokens: int | None = None
     temperature: float | None = None
-    top_p: float = 1.0
+    top_p: float | None = None
     top_k: int | None = None
     seed: int | None = None
     stop: Any = None
     n: int = 1
-    num_beams: int = 1
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    num_beams: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: Any = None
-    ignore_eos: bool = False
+    ignore_eos: bool | None = None
+    typical_p: float | None = None
+    epsilon_cutoff: float | None = None
+    eta_cutoff: float | None = None
+    min_tokens: int | None = None
+    min_length: int | None = None
+    length_penalty: float | None = None
+    early_stopping: Any = None
+    no_repeat_ngram_size: int | None = None
+    encoder_no_repeat_ngram_size: int | None = None
+    encoder_repetition_penalty: float | None = None
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: Any = None
+    suppress_tokens: Any = None
+    begin_suppress_tokens: Any = None
+    bad_words_ids: Any = None
+    sequence_bias: Any = None
+    exponential_decay_length_penalty: Any = None
+    renormalize_logits: bool | None = None
+    clean_up_tokenization_spaces: bool | None = None
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
+    cache_salt: Any = None
+    prompt_cache_key: Any = None
+    user: Any = None
+    safety_identifier: Any = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    def sampling(self, max_tokens: int, logprobs: int | None, echo: bool = False) -> SamplingParams:
-        options = {name: getattr(self, name) for name in Options.__annotations__}
-        if self.temperature is None:  # OpenAI's default, but beam search does not sample.
-            options["temperature"] = float(self.num_beams == 1)
+    def sampling(self, model: Mapping[str, Any], most: int, logprobs: int | None, echo: bool = False) -> SamplingParams:
+        """Over the `model`'s own settings. `most` is the limit on tokens if neither has one."""
+        options = {name: getattr(self, name) for name in ("max_tokens", *Options.__annotations__)}
+        if (limit := getattr(self, "max_completion_tokens", None)) is not None:
+            options["max_tokens"] = limit
+        options = {name: value for name, value in options.items() if value is not None}
         asked = self.response_format
         if (asked.type == "json_schema") != (asked.json_schema is not None):
             raise InputError("response_format has a json_schema if its type is json_schema, and only then")
@@ -74,7 +100,7 @@ class Generation(Body):
             if self.json_schema is not None:
                 raise InputError("give either response_format or json_schema")
             options["json_schema"] = asked.json_schema.schema_ if asked.json_schema else {"type": "object"}
-        return SamplingParams(max_tokens, logprobs=logprobs, echo=echo, **options)
+        return SamplingParams.over(model, options | {"logprobs": logprobs, "echo": echo}, most, samples=True)
 
 
 class CompletionBody(Generation):

@@ -1,29 +1,40 @@
 """One thread per model, off the event loop."""
 
 import asyncio
-import json
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from mdha.errors import InputError
 
 from ..engine.engine import Engine
 from ..engine.request import Request, Update
-from ..engine.sampler import NonFiniteError
+from ..engine.settings import SamplingParams
 from .logs import log_error, where
 from .metrics import Metrics
 from .settings import ApiError, Settings
 
-Arrays = dict[str, np.ndarray]
+MOST_LOGPROBS = 600_000
+_MOST_COMPILING = 256
 _PROBE_SECONDS = 1
 _HUNG_SECONDS = 300
+
+
+@dataclass(eq=False)
+class Client:
+    """One request to the server, however many prompts, choices or rows it has. Limits and gauges count these."""
+
+    wanted: int
+    """How many of the model's places it could fill."""
+    least: int = 1
+    """How many it needs to start."""
+    logprobs: int = 0
 
 
 class Worker(ABC):
@@ -33,7 +44,7 @@ class Worker(ABC):
         release = {"model": name, "fingerprint": self.fingerprint, "label": self.label}
         backend = {"backend": engine.backend.name, "simulated": engine.backend.simulated}
         self.facts: dict[str, Any] = release | backend | {"precision": engine.manifest.precision}
-        self.capacity = places + settings.max_queue
+        self._places, self._clients = places, dict[Client, None]()
         self._wake, self._stopping = threading.Event(), False
         self._thread = threading.Thread(target=self._loop, name=f"mdha-{name}", daemon=True)
         self._failing = False
@@ -71,20 +82,32 @@ class Worker(ABC):
         """After a failure: was it the request's, or the back end's? Counting failures would let a client decide."""
         try:
             self.engine.probe()
-        except Exception as error:
+        except BaseException as error:
             if not self._failing:
                 log_error("back end failed", model=self.name, where=where(error))
             self._failing = True
         else:
             self._failing = False
 
-    def _admit(self, present: int, new: int) -> None:
-        if present + new > self.capacity:
+    def _admit(self, new: Client) -> None:
+        """Those that a free place awaits do not count as waiting, though the thread may not have started them yet."""
+        running, clients = self._running(), list(self._clients)
+        free, waiting, waits = self._places - sum(x.wanted for x in clients if x in running), 0, False
+        for client in (x for x in (*clients, new) if x not in running):
+            waits = client.least > free
+            waiting, free = waiting + waits, free - client.wanted * (not waits)
+        if waits and waiting > self._settings.max_queue:
             raise ApiError(429, f"the queue for {self.name} is full; try again shortly", "queue_full")
+        self._clients[new] = None
 
-    @abstractmethod
     def gauges(self) -> dict[str, int]:
         """By the metrics' names."""
+        running = self._running()
+        return {"queue_depth": sum(x not in running for x in list(self._clients)), "running_requests": len(running)}
+
+    @abstractmethod
+    def _running(self) -> Collection[Client]:
+        """Those that hold a place now."""
 
     @abstractmethod
     def _work(self) -> bool:
@@ -96,9 +119,9 @@ class DecodeWorker(Worker):
 
     def __init__(self, name: str, engine: Engine, metrics: Metrics, settings: Settings) -> None:
         super().__init__(name, engine, metrics, settings, engine.max_slots)
-        chat = engine.bundle.file("chat.json")
-        self.chat = json.loads(chat.read_bytes()) if chat else None
-        self._open: set[Request] = set()
+        self.chat, self.spelling = engine.chat, engine.spelling
+        self._open: dict[Request, Client] = {}
+        self._compiling = ThreadPoolExecutor(_MOST_COMPILING, "mdha-compile")
         self._errors = False
         self._outbox: deque[tuple[asyncio.Queue[tuple[int, Update]], int, Update]] = deque()
         self._event_loop: asyncio.AbstractEventLoop | None = None
@@ -107,17 +130,29 @@ class DecodeWorker(Worker):
 
     def gauges(self) -> dict[str, int]:
         stats = self.engine.stats()
-        requests = {"queue_depth": stats.waiting, "running_requests": stats.running}
-        return requests | {"slots_in_use": stats.slots_in_use, "prefix_cache_bytes": stats.cache_bytes}
+        return super().gauges() | {"slots_in_use": stats.slots_in_use, "prefix_cache_bytes": stats.cache_bytes}
+
+    def _running(self) -> Collection[Client]:
+        return {client for request in list(self.engine.scheduler.running) if (client := self._open.get(request))}
+
+    async def requests(self, prompts: list[list[int]], params: SamplingParams, scope: bytes) -> list[Request]:
+        """A grammar may take seconds to be compiled or refused, so it takes no thread that other requests need."""
+        threads = self._compiling if params.constrained else None
+        requests = await asyncio.get_running_loop().run_in_executor(threads, self.engine.requests, prompts, params)
+        for request in requests:
+            request.cache_scope = scope
+        return requests
 
     def submit(self, requests: list[Request], cleanup: ExitStack) -> AsyncIterator[tuple[int, Update]]:
         """Updates by request index. They queue without bound, so a slow reader holds nothing up."""
-        self._admit(len(self._open), len(requests))
+        if sum(map(_certain_logprobs, requests)) > MOST_LOGPROBS:
+            raise _too_many_logprobs()
+        self._admit(client := Client(sum(map(_slots, requests)), requests[0].settings.num_beams))
         self._event_loop, inbox = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Update]]()
         for index, request in enumerate(requests):
-            request.listener = self._listener(request, index, inbox)
-            self._open.add(request)
-            cleanup.callback(self._cancel, request)
+            request.listener = self._listener(requests, index, client, inbox)
+            self._open[request] = client
+        cleanup.callback(self._cancel, requests, client)
         self.engine.submit(*requests)
         self._wake.set()
 
@@ -133,9 +168,9 @@ class DecodeWorker(Worker):
         return updates()
 
     def _listener(
-        self, request: Request, index: int, inbox: "asyncio.Queue[tuple[int, Update]]"
+        self, requests: list[Request], index: int, client: Client, inbox: "asyncio.Queue[tuple[int, Update]]"
     ) -> Callable[[Update], None]:
-        before = time.perf_counter()
+        request, before = requests[index], time.perf_counter()
 
         def listen(update: Update) -> None:
             nonlocal before
@@ -148,16 +183,27 @@ class DecodeWorker(Worker):
                 self._metrics.cached_tokens.labels(self.name).inc(request.cached_tokens)
                 self._hits.inc(request.cached_tokens > 0)
             if update.last:
-                self._open.discard(request)
-            self._errors |= update.error is not None
+                self._open.pop(request, None)
+                client.wanted -= _slots(request)
+                if not client.wanted:
+                    self._clients.pop(client, None)
+            if update.error is not None and not isinstance(update.error, InputError):
+                self._errors = True
+            if update.logprob is not None:
+                client.logprobs += 1 + (request.settings.logprobs or 0)
+                if client.logprobs > MOST_LOGPROBS:
+                    update = Update(error=_too_many_logprobs())
+                    self._cancel(requests, client)
             before = now
             self._outbox.append((inbox, index, update))
 
         return listen
 
-    def _cancel(self, request: Request) -> None:
-        self.engine.cancel(request)
-        self._open.discard(request)
+    def _cancel(self, requests: list[Request], client: Client) -> None:
+        for request in requests:
+            self.engine.cancel(request)
+            self._open.pop(request, None)
+        self._clients.pop(client, None)
         self._wake.set()
 
     def _deliver(self) -> None:
@@ -178,98 +224,19 @@ class DecodeWorker(Worker):
         return True
 
 
-@dataclass(eq=False)
-class _Job:
-    arrays: Arrays
-    result: Future[Arrays] = field(default_factory=Future)
+def _slots(request: Request) -> int:
+    """A beam search's runners-up take none."""
+    beams = request.settings.num_beams
+    return 0 if beams > 1 and request.rank else beams
 
 
-class BatchWorker(Worker):
-    """Runs together the requests that arrived during the last run. A lone request never waits."""
+def _certain_logprobs(request: Request) -> int:
+    """How many it will generate, if nothing can end it early."""
+    params = request.settings
+    may_end = request.eos_ids or params.stop or params.constrained
+    return 0 if params.logprobs is None or may_end else request.room * (1 + params.logprobs)
 
-    def __init__(self, name: str, engine: Engine, metrics: Metrics, settings: Settings) -> None:
-        manifest = engine.manifest
-        super().__init__(name, engine, metrics, settings, manifest.limits.max_batch)
-        graph = manifest.graphs["model"]
-        self._shapes = {spec.name: spec.shape for spec in graph.inputs + graph.outputs}
-        independent = manifest.independent_rows
-        self._merges = independent and all(shape.count("batch") == 1 for shape in self._shapes.values())
-        self._pads = manifest.kind == "encoder"
-        self._waiting: deque[_Job] = deque()
-        self._active = 0
 
-    def gauges(self) -> dict[str, int]:
-        return {"queue_depth": len(self._waiting), "running_requests": self._active}
-
-    async def run(self, batches: list[Arrays]) -> list[Arrays]:
-        """Each of `batches` has been checked against the manifest."""
-        self._admit(len(self._waiting) + self._active, len(batches))
-        jobs = [_Job(arrays) for arrays in batches]
-        self._waiting.extend(jobs)
-        self._wake.set()
-        results = await asyncio.gather(*(asyncio.wrap_future(job.result) for job in jobs), return_exceptions=True)
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result
-        return results  # type: ignore[return-value]
-
-    def _work(self) -> bool:
-        jobs: list[_Job] = []
-        room = self.engine.manifest.limits.max_batch
-        for job in self._waiting.copy():
-            if not jobs or (self._merges and self._rows(job) <= room and self._alike(job, jobs[0])):
-                self._waiting.remove(job)
-                if job.result.set_running_or_notify_cancel():
-                    jobs.append(job)
-                    room -= self._rows(job)
-        self._active = len(jobs)
-        if jobs:
-            self._finish(jobs)
-        self._active = 0
-        return bool(jobs or self._waiting)
-
-    def _rows(self, job: _Job) -> int:
-        name, array = next(iter(job.arrays.items()))
-        return array.shape[self._shapes[name].index("batch")] if self._merges else 1
-
-    def _alike(self, job: _Job, other: _Job) -> bool:
-        """An encoder's rows can be padded to one length. Those of other models must match."""
-        return self._pads or all(
-            axis == "batch" or mine == theirs
-            for name, array in job.arrays.items()
-            for axis, mine, theirs in zip(self._shapes[name], array.shape, other.arrays[name].shape, strict=True)
-        )
-
-    def _finish(self, jobs: list[_Job]) -> None:
-        self._metrics.batch_rows.labels(self.name).observe(sum(map(self._rows, jobs)))
-        try:
-            results = self._together(jobs) if len(jobs) > 1 else [self.engine.run(jobs[0].arrays)]
-            if any(np.isnan(array).any() for result in results for array in result.values()):
-                raise NonFiniteError("the model's result holds NaN; check the inputs")
-        except Exception as error:  # One request's fault must not fail its neighbours.
-            if len(jobs) == 1:
-                self._probe()
-                jobs[0].result.set_exception(error)
-            for job in jobs if len(jobs) > 1 else ():
-                self._finish([job])
-            return
-        for job, result in zip(jobs, results, strict=True):
-            job.result.set_result(result)
-
-    def _together(self, jobs: list[_Job]) -> list[Arrays]:
-        inputs = [job.arrays for job in jobs]
-        if self._pads:  # With 1s, which in the mask mean padding.
-            longest = max(arrays["tokens"].shape[1] for arrays in inputs)
-            inputs = [
-                {name: np.pad(x, ((0, 0), (0, longest - x.shape[1])), constant_values=1) for name, x in arrays.items()}
-                for arrays in inputs
-            ]
-        axes = {name: shape.index("batch") for name, shape in self._shapes.items()}
-        outputs = self.engine.run({name: np.concatenate([x[name] for x in inputs], axes[name]) for name in inputs[0]})
-        cuts = np.cumsum([self._rows(job) for job in jobs])[:-1]
-        parts = {name: np.split(array, cuts, axes[name]) for name, array in outputs.items()}
-        results = [{name: parts[name][index] for name in parts} for index in range(len(jobs))]
-        for job, result in zip(jobs, results, strict=True):
-            if self._pads and "hidden" in result:
-                result["hidden"] = result["hidden"][:, : job.arrays["tokens"].shape[1]]
-        return results
+def _too_many_logprobs() -> ApiError:
+    message = f"a request generates at most {MOST_LOGPROBS} log-probabilities, alternatives included"
+    return ApiError(400, f"{message}; ask for fewer, or lower n or max_tokens", "too_many_logprobs")

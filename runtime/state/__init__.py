@@ -1,1 +1,1 @@
-"""The KV cache and the convolution state: slots, the prefix cache and device memory."""
+"""The KV cache and the convolution state: slots, steps and the prefix cache."""

@@ -7,8 +7,8 @@ from collections import defaultdict
 import numpy as np
 
 from ..backends.base import Backend, Bound
+from ..backends.memory import Buffer, View, aligned
 from ..bundle.manifest import StateSpec
-from .memory import Buffer, View, aligned
 from .slots import PARKED, Mark, Slot
 
 STAGED_IN, STAGED_OUT = PARKED + 1, PARKED + 2

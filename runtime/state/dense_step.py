@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ..backends.base import Arrays, Backend, Bindings
-from ..graph.shortlist import MOST_TOP, OUTPUTS
+from ..lowering.gpu.shortlist import MOST_TOP, OUTPUTS
 from .buffers import STAGED_IN, STAGED_OUT, StateBuffers
 from .shortlist import Shortlist, holds
 from .slots import PARKED, Feed, Mark, Slot

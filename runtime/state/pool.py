@@ -12,9 +12,9 @@ import numpy as np
 from mdha.errors import BackendError, InputError
 
 from ..backends.base import Backend
+from ..backends.memory import View, dense
 from .buffers import StateBuffers, slots_within
 from .dense_step import DenseStep
-from .memory import View, dense
 from .packed_step import PackedStep
 from .shortlist import Row, log_sum_exp
 from .slots import PARKED, Bookmark, Feed, Mark, Slot

@@ -33,12 +33,15 @@ def holds(row: Row, top: int | None, banned: np.ndarray | None) -> bool:
         return True
     if top is None or not math.isfinite(row.total):
         return False
-    certain = row.logits > row.logits.min()
+    if (least := row.logits.min()) == -np.inf:  # The model bans all that it lacks.
+        return True
+    certain = row.logits > least
     return bool(np.count_nonzero(certain if banned is None else certain & ~banned[row.ids]) >= top)
 
 
 def is_finite(row: Row) -> bool:
-    return math.isfinite(row.total if isinstance(row, Shortlist) else row.sum())
+    """Whether each row is a distribution: minus infinity may ban ids, but not all of them."""
+    return math.isfinite(row.total) if isinstance(row, Shortlist) else bool(np.isfinite(row.max(-1)).all())
 
 
 def log_sum_exp(logits: np.ndarray) -> np.ndarray:
@@ -50,3 +53,10 @@ def log_sum_exp(logits: np.ndarray) -> np.ndarray:
         peak = part.max(-1, keepdims=True)
         totals[start : start + count] = peak + np.log(np.exp(part - peak).sum(-1, keepdims=True, dtype=np.float64))
     return totals.reshape(*logits.shape[:-1], 1)
+
+
+def likeliest(logits: np.ndarray, count: int) -> np.ndarray:
+    """The ids of the `count` largest values on the last axis, largest first."""
+    count = min(count, logits.shape[-1])
+    ids = np.argpartition(-logits, max(count - 1, 0), -1)[..., :count]
+    return np.take_along_axis(ids, np.argsort(-np.take_along_axis(logits, ids, -1), -1, kind="stable"), -1)

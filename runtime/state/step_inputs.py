@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backends.base import Arrays, Backend
-from .memory import aligned
+from ..backends.memory import aligned
 from .slots import Feed
 
 

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cache
+from itertools import combinations
 from typing import Any, NoReturn
 
 import jinja2
@@ -49,14 +51,15 @@ def compile_template(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def render_chat(chat: Mapping[str, Any] | None, messages: Sequence[Mapping[str, Any]]) -> str:
-    """The prompt for the assistant's next turn. `chat` is a bundle's chat.json, and `messages` are as OpenAI's."""
+def render_chat(chat: Mapping[str, Any] | None, messages: Sequence[Mapping[str, Any]], opens: bool = True) -> str:
+    """`chat` is a bundle's chat.json, and `messages` are as OpenAI's. `opens` begins the assistant's next turn."""
     if chat is None:
         raise InputError("this model has no chat template; use /v1/completions")
     turns = [_turn(message) for message in messages]
-    given = {"messages": turns, "tools": None, "documents": None, "add_generation_prompt": True}
+    given: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": opens}
     tokens = {name: value for name, value in chat.items() if name != "template"}
     try:
+        given["messages"] = _with_parts(turns, _roles_with_parts(json.dumps(chat)))
         return compile_template(chat["template"]).render(tokens | given)
     except Exception as error:  # A template is a program, and can fail in any way.
         raise InputError(f"the model's chat template refused these messages: {brief(error)}") from None
@@ -69,3 +72,23 @@ def _turn(message: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(turn.get("content"), list):
         turn["content"] = "".join(part["text"] for part in turn["content"])
     return turn
+
+
+def _with_parts(turns: Sequence[Mapping[str, Any]], roles: Sequence[str]) -> list[Mapping[str, Any]]:
+    return [{**x, "content": [{"type": "text", "text": x["content"]}]} if x["role"] in roles else x for x in turns]
+
+
+@cache
+def _roles_with_parts(chat: str) -> tuple[str, ...]:
+    """The roles whose text a template shows only if it comes as a list of parts. `chat` is the text of chat.json."""
+    given = json.loads(chat) | {"tools": None, "documents": None, "add_generation_prompt": True}
+    template, roles = compile_template(given["template"]), ("system", "user", "assistant")
+    shown: dict[tuple[str, ...], int] = {}
+    for chosen in (x for count in range(len(roles) + 1) for x in combinations(roles, count)):
+        for first in (0, 1):  # Some take no system message.
+            turns = [{"role": role, "content": f"said{index}"} for index, role in enumerate([*roles, "user"])][first:]
+            with suppress(Exception):  # A template is a program, and can fail in any way.
+                text = template.render(given | {"messages": _with_parts(turns, chosen)})
+                found = sum(x["content"] in text and f"'text': '{x['content']}'" not in text for x in turns)
+                shown[chosen] = max(found, shown.get(chosen, 0))
+    return max(shown, key=shown.__getitem__, default=())

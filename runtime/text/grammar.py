@@ -4,8 +4,11 @@ import json
 import re
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Collection, Sequence
 from copy import copy
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from os.path import commonprefix
 from types import SimpleNamespace
@@ -14,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
-from mdha.errors import InputError, brief
+from mdha.errors import InputError, as_exception, brief
 
 from .spelling import Spelling
 
@@ -30,11 +33,14 @@ _CONSTRAINT = re.compile(
 )
 _ANNOTATION = re.compile(r"\$.*|x-.*|title|description|default|examples")
 _EXACT = 2**53  # llguidance reads numbers as doubles.
-_TRIAL = f"""
+_QUICK_MASK, _MOST_DEBT = 0.002, 0.02  # CPU seconds
+# A trial is first given little time, so that the quick ones do not queue behind the costly.
+_TRIALS = {MAX_SECONDS / 20: threading.Semaphore(2), MAX_SECONDS: threading.Semaphore(1)}
+_TRIAL = """
 import os, sys, threading, time
 from llguidance import LLMatcher, LLTokenizer
 threading.stack_size(2**21)
-arguments, limit = (LLTokenizer("byte"), sys.stdin.buffer.read().decode()), time.process_time() + {MAX_SECONDS}
+arguments, limit = (LLTokenizer("byte"), sys.stdin.buffer.read().decode()), time.process_time() + float(sys.argv[1])
 (thread := threading.Thread(target=LLMatcher, args=arguments)).start()
 while thread.is_alive() and time.process_time() < limit:
     thread.join(0.01)
@@ -42,12 +48,22 @@ os._exit(thread.is_alive())
 """
 
 
+@dataclass
+class _Pace:
+    debt: float = 0.0
+    """How much longer than quick ones the masks of a grammar and its copies have lately taken."""
+
+
 class Grammar:
     """Its answers follow from the tokens alone, so drafts, beams and a repeated step need no care."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int, eos_ids: Collection[int]) -> None:
-        self._start, self._size, self._eos_ids = matcher, vocab_size, list(eos_ids)
+    def __init__(
+        self, matcher: LLMatcher, vocab_size: int, eos_ids: Collection[int], never_last: Collection[int] = ()
+    ) -> None:
+        self._start, self._size, self._eos_ids, self._never_last = matcher, vocab_size, list(eos_ids), never_last
         self._at: tuple[LLMatcher, list[int]] | None = None
+        self._masks: dict[tuple[int, ...], np.ndarray | Exception] = {}
+        self._pace, self._thread = _Pace(), threading.Thread()
 
     def copy(self) -> Self:
         """For another request."""
@@ -55,10 +71,46 @@ class Grammar:
         other._at = None
         return other
 
+    @property
+    def slow(self) -> bool:
+        return self._pace.debt > _MOST_DEBT
+
+    def prepare(self, sequences: Sequence[Sequence[int]], wait: float = 0) -> bool:
+        """Whether `allowed` has its answer for each. A slow grammar works them out on another thread, so that the
+        model's goes on with other requests. Until this is true, call nothing else.
+        """
+        if self._thread.is_alive():
+            self._thread.join(wait)
+            if self._thread.is_alive():
+                return False
+        keys = list(map(tuple, sequences))
+        self._masks = {key: self._masks[key] for key in keys if key in self._masks}
+        for key in keys:
+            if key not in self._masks and self.slow:
+                self._thread = threading.Thread(target=self._work_out, args=[keys], name="mdha-grammar")
+                self._thread.start()
+                return False
+            self._work_out([key])
+        return True
+
+    def _work_out(self, keys: list[tuple[int, ...]]) -> None:
+        for key in (key for key in keys if key not in self._masks):
+            began = time.thread_time()
+            try:
+                self._masks[key] = self._mask(key)
+            except BaseException as error:
+                self._masks[key] = as_exception(error)
+            self._pace.debt = max(0.0, self._pace.debt + time.thread_time() - began - _QUICK_MASK)
+
     def allowed(self, tokens: Sequence[int]) -> np.ndarray:
         """True for the ids that may follow. A whole value may be followed by an end id, or by any if there is none."""
+        if isinstance(known := self._masks.get(tuple(tokens)), Exception):
+            raise known
+        return self._mask(tokens) if known is None else known
+
+    def _mask(self, tokens: Sequence[int]) -> np.ndarray:
         matcher = self._after(tokens)
-        whole = matcher.is_accepting()
+        whole = matcher.is_accepting() and not (tokens and tokens[-1] in self._never_last)
         if whole and not self._eos_ids:
             return np.ones(self._size, bool)
         mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: self._size] > 0
@@ -74,7 +126,7 @@ class Grammar:
 
     def ends(self, tokens: Sequence[int]) -> bool:
         """Whether nothing can be added to them."""
-        return tokens[-1] in self._eos_ids or self._after(tokens).is_stopped()
+        return tokens[-1] in self._eos_ids or (self._after(tokens).is_stopped() and tokens[-1] not in self._never_last)
 
     def _after(self, tokens: Sequence[int]) -> LLMatcher:
         (matcher, taken), self._at = self._at or (self._start.deep_copy(), []), None  # An interrupt starts it afresh.
@@ -99,22 +151,23 @@ class Grammars:
         ]
         words = (i for i, text in enumerate(texts) if text[:1] == b" " and text[1:].isalnum())
         self._drops_space = any(spelling.of(i, True) != texts[i] for i in (next(words, None),) if i is not None)
+        self._word_ends = {i for i, text in enumerate(texts) if text and spelling.ends_word(i)}
+        texts = [text + b" " * (i in self._word_ends) for i, text in enumerate(texts)]
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(texts)))
 
     def compile(self, json_schema: Any, regex: str | None, opens_text: bool) -> Grammar:
         """`opens_text` says that nothing precedes the output, where many tokenizers drop a first space."""
         value = _from_schema(json_schema) if regex is None else _from_regex(regex)
+        if self._word_ends and regex is None:  # The space after a last word never shows, and JSON does not need it.
+            value += ' " "?'
         space = '" "' if opens_text and self._drops_space else ""
         # Forcing would need the tokenizer to encode a part of a text, which few do as they would within the whole.
         source = f'%llguidance {{"no_forcing": true}}\nstart: {space} {value}'
-        doubtful = len(source) > _ALWAYS_QUICK or _IGNORES_CASE.search(source)
-        if len(source) > MAX_CHARACTERS or (doubtful and not _compiles_quickly(source)):
-            raise InputError(
-                f"the json_schema or regex is too costly: it may have {MAX_CHARACTERS} characters, and must compile "
-                f"in {MAX_SECONDS} s; use fewer properties, levels or character classes"
-            )
+        if (len(source) > _ALWAYS_QUICK or _IGNORES_CASE.search(source)) and not _compiles_quickly(source):
+            raise _too_costly()
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
-        grammar = Grammar(matcher, self._size, self._eos_ids)
+        grammar = Grammar(matcher, self._size, self._eos_ids, () if regex is None else self._word_ends)
+        grammar.prepare([[]])
         grammar.allowed([])
         return grammar
 
@@ -140,8 +193,9 @@ def _from_schema(schema: Any) -> str:
         if not any(map(_CONSTRAINT.fullmatch, schema)) and not all(map(_ANNOTATION.fullmatch, schema)):
             raise TypeError(f"its keys {list(schema)!r:.80} are no keywords of JSON Schema, so it would allow anything")
         dump = partial(json.dumps, allow_nan=False, separators=(",", ":"))
-        if len(text := dump(schema)) <= MAX_CHARACTERS:
-            text = dump(_exact(schema) | {"x-guidance": _JSON})
+        if len(dump(schema, ensure_ascii=False)) > MAX_CHARACTERS:
+            raise _too_costly()
+        text = dump(_exact(schema) | {"x-guidance": _JSON})
     except InputError:
         raise
     except (TypeError, RecursionError, ValueError) as error:
@@ -163,6 +217,8 @@ def _exact(value: Any, key: str = "") -> Any:
 
 
 def _from_regex(regex: str) -> str:
+    if len(regex) > MAX_CHARACTERS:
+        raise _too_costly()
     try:
         return f"/{regex_to_lark(regex, 'd')}/"
     except UnicodeError:
@@ -174,8 +230,19 @@ def _compiles_quickly(source: str) -> bool:
     """Tried in another process. llguidance 1.9's own limits miss some inputs that take minutes, and a long chain
     of `$ref` overflows its stack.
     """
-    trial = subprocess.run([sys.executable, "-P", "-c", _TRIAL], input=source.encode(), capture_output=True)
-    return trial.returncode == 0
+    for seconds, turn in _TRIALS.items():
+        with turn:
+            command = [sys.executable, "-P", "-c", _TRIAL, str(seconds)]
+            if subprocess.run(command, input=source.encode(), capture_output=True).returncode == 0:
+                return True
+    return False
+
+
+def _too_costly() -> InputError:
+    return InputError(
+        f"the json_schema or regex is too costly: it may have {MAX_CHARACTERS} characters, and must compile "
+        f"in {MAX_SECONDS} s; use fewer properties, levels or character classes"
+    )
 
 
 def _check(matcher: LLMatcher) -> None:

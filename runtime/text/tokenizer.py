@@ -60,15 +60,16 @@ class Vocabulary:
         """The characters that the tokenizer gives its unknown token for, or drops for want of one."""
         assert self.tokenizer is not None
         (encoding,) = self.tokenizer.encode_batch([text], add_special_tokens=False)
-        spans = [span for token, span in zip(encoding.ids, encoding.offsets, strict=True) if token == self._unknown_id]
-        found = "".join(text[start:end] for start, end in spans)
-        if self._unknown_id is None and self.tokenizer.normalizer is None:  # One may drop characters on purpose.
+        spans = [span for token, span in zip(encoding.ids, encoding.offsets, strict=True) if token == self.unknown_id]
+        # A span may include the white space before its word.
+        found = "".join("".join(text[start:end].split()) or text[start:end] for start, end in spans)
+        if self.unknown_id is None and self.tokenizer.normalizer is None:  # One may drop characters on purpose.
             dropped = {x for x in set(text) if not self.tokenizer.encode(x, add_special_tokens=False).ids}
-            found = "".join(filter(dropped.__contains__, text))
-        return "".join(found.split())
+            found = "".join(x for x in text if x in dropped and not x.isspace())
+        return found
 
     @cached_property
-    def _unknown_id(self) -> int | None:
+    def unknown_id(self) -> int | None:
         assert self.tokenizer is not None
         model = json.loads(self.tokenizer.to_str())["model"]
         return self.tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")

@@ -6,6 +6,7 @@ Only Triton can import this file, as `triton_python_backend_utils` is a part of 
 import asyncio
 import ctypes
 import json
+import math
 import threading
 from collections.abc import Coroutine
 from contextlib import ExitStack
@@ -18,12 +19,14 @@ import triton_python_backend_utils as triton
 from mdha.errors import BackendError, InputError, MdhaError
 
 from ..engine.request import Update
-from ..engine.sampler import SamplingParams
+from ..engine.settings import SamplingParams
 from ..inputs.arrays import checked
+from ..server.batching import BatchWorker
 from ..server.logs import where
 from ..server.registry import Registry
 from ..server.settings import ApiError, settings_from
-from ..server.workers import BatchWorker, DecodeWorker
+from ..server.workers import DecodeWorker
+from ..state.prefix_cache import SCOPE_OPTIONS, cache_scope
 from .repository import BUNDLE, PARAMETERS
 from .signature import generation_inputs
 
@@ -58,6 +61,9 @@ class TritonPythonModel:
             self._loop.call_soon_threadsafe(self._start, request, request.get_response_sender())
         return None
 
+    def is_ready(self) -> bool:
+        return self._worker.alive
+
     def finalize(self) -> None:
         self._wait(self._drain())
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -70,6 +76,16 @@ class TritonPythonModel:
     async def _drain(self) -> None:
         await asyncio.gather(*self._open, return_exceptions=True)
 
+    def _time_limit(self, request: Any) -> float:
+        """In seconds. A request's own `timeout` is in microseconds. From `/generate` it comes as a parameter."""
+        own = request.timeout() or json.loads(request.parameters() or "{}").get("timeout")
+        return min(own / 1e6 if isinstance(own, int) and own > 0 else math.inf, self._settings.request_timeout)
+
+    def _timed_out(self, request: Any) -> Any:
+        limit = self._time_limit(request)
+        option = "its timeout" if limit < self._settings.request_timeout else "request_timeout"
+        return _error(f"the request took over {limit:g} s; raise {option}", triton.TritonError.UNAVAILABLE)
+
     # Stateless models
 
     async def _run_all(self, worker: BatchWorker, requests: list[Any]) -> list[Any]:
@@ -81,8 +97,10 @@ class TritonPythonModel:
         try:
             given = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
             arrays = {name: array.reshape(()) if name in scalars else array for name, array in given.items()}
-            (results,) = await worker.run([checked(manifest, arrays)])
+            (results,) = await asyncio.wait_for(worker.run([checked(manifest, arrays)]), self._time_limit(request))
             return _response(request, results)
+        except TimeoutError:
+            return self._timed_out(request)
         except Exception as error:
             return _failure(error)
 
@@ -95,17 +113,16 @@ class TritonPythonModel:
     async def _answer(self, request: Any, sender: Any) -> None:
         """Sends exactly one final response, however the request ends."""
         task = asyncio.create_task(self._generate(request, sender))
-        deadline, last = self._loop.time() + self._settings.request_timeout, None
+        deadline, last = self._loop.time() + self._time_limit(request), None
         while last is None:
-            await asyncio.wait([task], timeout=_POLL_SECONDS)
+            await asyncio.wait([task], timeout=min(_POLL_SECONDS, deadline - self._loop.time()))
             if task.done():
                 last = _failure(error) if (error := task.exception()) else task.result()
             elif sender.is_cancelled():
                 triton.Logger.log_info(f"{self._worker.name}: a request was cancelled")
                 last = _error("the request was cancelled", triton.TritonError.CANCELLED)
             elif self._loop.time() > deadline:
-                message = f"the request took over {self._settings.request_timeout:g} s; raise request_timeout"
-                last = _error(message, triton.TritonError.UNAVAILABLE)
+                last = self._timed_out(request)
         task.cancel()
         sender.send(last, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
@@ -118,10 +135,13 @@ class TritonPythonModel:
             raise InputError("give the prompt as one of text_input and input_ids")
         if not isinstance(stream := options.pop("stream", False), bool):
             raise InputError(f"stream must be true or false, not {stream!r:.40}")
-        generation = await asyncio.to_thread(lambda: worker.engine.request(prompts[0], SamplingParams(**options)))
+        scope = cache_scope({name: options.pop(name, None) for name in SCOPE_OPTIONS})
+        settings = await asyncio.to_thread(SamplingParams.over, worker.engine.defaults, options)
+        ids = await asyncio.to_thread(worker.engine.prompt_ids, prompts[0])
+        generation = await worker.requests([ids], settings, scope)
         unsent: list[Update] = []
         with ExitStack() as cleanup:
-            async for _, update in worker.submit([generation], cleanup):
+            async for _, update in worker.submit(generation, cleanup):
                 unsent.append(update)
                 if stream and not update.last:
                     sender.send(_response(request, _generated(unsent)))

@@ -14,7 +14,7 @@ from pathlib import Path
 from mdha._folders import check_replaceable, replacing
 from mdha.errors import InputError
 
-from ..bundle.copies import copy_engines
+from ..backends.tensorrt.copies import copy_engines
 from ..bundle.files import MANIFEST, Bundle, digest, is_bundle, open_bundle
 from ..server.registry import by_name
 from ..server.settings import Settings

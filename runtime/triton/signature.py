@@ -10,10 +10,12 @@ import numpy as np
 from mdha.errors import InputError, brief
 
 from ..bundle.manifest import Manifest, TensorSpec
-from ..engine.sampler import SamplingParams
+from ..engine.settings import SamplingParams
+from ..state.prefix_cache import SCOPE_OPTIONS
 
 _SCALARS = {bool: "BOOL", int: "INT64", float: "FP64", str: "STRING"}
-_UNANSWERABLE = ("n", "echo")  # A response has no place for several results, or for the prompt's.
+# A response has no place for several results, or for the prompt's. Only a model sets max_length.
+_UNANSWERABLE = ("n", "echo", "max_length")
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ def generation_inputs() -> dict[str, Tensor]:
         Tensor("input_ids", "INT32", (-1,), optional=True),
         Tensor("stream", "BOOL", optional=True),
         *(_option(name, hints[name]) for name in options),
+        *(Tensor(name, "STRING", optional=True) for name in SCOPE_OPTIONS),
     ]
     return {tensor.name: tensor for tensor in inputs}
 

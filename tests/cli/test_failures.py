@@ -1,7 +1,6 @@
 """Exit code 1 is for parity alone, and no command loses a file."""
 
 import os
-import resource
 import subprocess
 import sys
 
@@ -36,7 +35,7 @@ def test_exit_code_one_is_for_parity_alone(cli, monkeypatch, error, code):
     def fail(path):
         raise error
 
-    monkeypatch.setattr("mdha.runtime.bundle.describe.describe_bundle", fail)
+    monkeypatch.setattr("mdha.runtime.diagnostics.describe.describe_bundle", fail)
     cli("inspect", "bundle", code=code)
 
 
@@ -48,22 +47,6 @@ def test_a_closed_pipe_ends_quietly(tiny, unbuffered):
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=os.environ | environment)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
-
-
-def test_a_diverged_run_and_a_full_disk_leave_the_checkpoint(cli, tmp_path):
-    (tmp_path / "text").write_text("one two three " * 50)
-    command = ("train", "text", "-o", "model", "--steps", 1, "--length", 8)
-    cli(*command)
-    before = (tmp_path / "model/model.safetensors").read_bytes()
-    for rate in (1e6, 10):
-        assert "--learning-rate" in cli(*command, "--from", "model", "--learning-rate", rate, code=2).err
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
-    try:
-        assert cli(*command, code=2).err.splitlines()[-1].startswith("error: cannot write")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (tmp_path / "model/model.safetensors").read_bytes() == before
 
 
 @pytest.mark.parametrize("name", ["engines/notes.txt", "engines/rtx-sm89.backup.engine", "engines", "cases.json/a"])

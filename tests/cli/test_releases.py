@@ -12,10 +12,10 @@ import torch
 from mdha.cli.compare import compare
 from mdha.cli.verify import verify
 from mdha.errors import BundleError, InputError, ParityError
-from mdha.export import export
+from mdha.export import assert_parity, export
 from mdha.export.verification.html_report import render_page
-from mdha.runtime.bundle.describe import describe_bundle
 from mdha.runtime.bundle.files import open_bundle, seal
+from mdha.runtime.diagnostics.describe import describe_bundle
 from tests.support import models
 from tests.support.bundles import copied, mdha, resealed
 
@@ -138,7 +138,8 @@ def test_junit_records_a_pass_a_failure_and_an_error_in_turn(classifiers, tmp_pa
         return [int(suite.get(name)) for name in ("tests", "failures", "errors")]
 
     verify(good.path, junit=file, threads=1)
-    assert counts() == [len(good.report.measurements), 0, 0] and good.report.fingerprint in file.read_text()
+    recorded = assert_parity(good.path, threads=1).measurements  # The export ran some more, which it did not keep.
+    assert counts() == [len(recorded), 0, 0] and good.report.fingerprint in file.read_text()
     wrong = copied(good.path, tmp_path / "wrong")
     (wrong / "model.onnx").write_bytes((classifiers[1].path / "model.onnx").read_bytes())
     with pytest.raises(BundleError):

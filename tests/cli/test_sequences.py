@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from mdha import InputError
 from mdha.export import export
+from mdha.export.data.corpus import read_sequences
 from mdha.runtime import load
-from mdha.runtime.inputs.texts import record_ids
 from mdha.runtime.text.tokenizer import Vocabulary
 from tests.cli.test_commands import cli
 from tests.runtime.engine.test_scoring import expected
@@ -26,7 +26,7 @@ FILES = {
     "a.txt": ("{0}\n\n{1}\n{2}", [1, 3, 4]),
     "a.jsonl": ('"{0}"\n{{"text": "{1}", "id": 7}}\n\n{{"Sequence": "{2}"}}\n', [1, 7, 4]),
     "a.csv": ('mutant,mutated_sequence,DMS_score\nwild,{0},1\n"I6L","{1}",2\n,,\nx,{2},3\n', ["wild", "I6L", "x"]),
-    "b.CSV": ("sep=;\nA title\nScore; Text\n1,5; {0}\n2; {1};\n3; {2}\n", [4, 5, 6]),
+    "b.CSV": ("sep=;\nA title\nScore; Text\n1,5; {0}\n2; {1}\n3; {2}\n", [4, 5, 6]),
     "a.fa": (">wild type\nMKTA\nYIAK \n\n>b\n; a note\n{1}\n>c\n{2}", ["wild", "b", "c"]),
 }
 
@@ -66,7 +66,7 @@ def amino_acids(unknown="?"):
 
 
 def test_fasta_is_read_as_it_is_saved_and_unknown_residues_are_counted(cli):
-    made = decoder()
+    made = decoder(vocab_size=5)
     Path("a.fasta.gz").write_bytes(gzip.compress(">a\nmkta*\n\ufeff>b\nMXXA\n>c\nM-A\n".encode()))
     export(made, "proteins", tokenizer=amino_acids(), max_length=8, max_batch=2)
     printed = cli("score", "proteins", "a.fasta.gz")
@@ -81,10 +81,12 @@ def test_characters_that_a_tokenizer_drops_are_unknown_too():
     assert Vocabulary(5, 9, amino_acids(None)).unknown("MK TA") == ""
 
 
-def test_white_space_around_a_record_is_scored_and_pointed_out(cli, demo):
-    Path("a.txt").write_text("ab\nab \n")
-    printed = cli("score", demo, "a.txt")
-    assert [x["tokens"] for x in results(printed)] == [1, 2] and "line 2 begins or ends with white" in printed.err
+def test_white_space_counts_in_a_cell_but_not_at_the_end_of_a_line(cli, demo):
+    Path("a.txt").write_text("ab\nab \n ab\n")
+    Path("a.csv").write_text("text\nab\nab \n ab\n")
+    assert [x["tokens"] for x in results(cli("score", demo, "a.txt"))] == [1, 1, 2]
+    printed = cli("score", demo, "a.csv")
+    assert [x["tokens"] for x in results(printed)] == [1, 2, 2] and "line 3 begins or ends with white" in printed.err
 
 
 def test_any_id_comes_back_as_valid_json(cli, demo):
@@ -93,15 +95,18 @@ def test_any_id_comes_back_as_valid_json(cli, demo):
 
 
 def test_sample_inputs_are_the_records_of_a_file_that_has_them(tmp_path):
-    def rows(name, text, most=99):
+    def rows(name, text, unknown="?"):
         (tmp_path / name).write_text(text)
-        return record_ids(tmp_path / name, Vocabulary(5, 2, amino_acids()), most)
+        return read_sequences(tmp_path / name, Vocabulary(5, 9, amino_acids(unknown)), 9)
 
     assert rows("a.fa", ">a\nMKT\n>b\nA") == rows("a.csv", "id,sequence\n1,MKT\n2,A") == [[3, 2, 4], [1]]
-    assert rows("a.fa", ">a\nMKT\n>b\nA", 3) == [[3, 2, 4]]
-    assert rows("a.txt", "MKT") == rows("a.csv", "1,2,3") == []
+    assert rows("a.txt", "MKT") == rows("a.txt", "3 2\n4\n") == [[3, 2, 4]]
     with pytest.raises(InputError, match="line 2 is not JSON"):
         rows("a.jsonl", '"MK"\n{')
+    with pytest.raises(InputError, match="line 3: the tokenizer has no token for 'X'"):
+        rows("a.csv", "text\nMK\nMXK", unknown=None)
+    np.savez(tmp_path / "a.npz", input_ids=[[3, 2, 4], [0, 0, 1]], attention_mask=[[1, 1, 1], [0, 0, 1]])
+    assert read_sequences(tmp_path / "a.npz", Vocabulary(5, 9, None), 9) == [[3, 2, 4], [1]]
 
 
 def test_ids_are_scored_from_their_end(cli, tiny):

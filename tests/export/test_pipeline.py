@@ -53,7 +53,9 @@ def test_any_onnx_tool_can_decode_with_it_from_right_padded_rows(tiny):
             assert np.isfinite(logits).all() and not state["layers.1.conv"][1:].any()
 
 
-@pytest.mark.parametrize("precision, size", [("fp32", 4), ("fp16", 2), ("int8", 1.1)])
+@pytest.mark.parametrize(
+    "precision, size", [*(pytest.param(*x, marks=pytest.mark.slow) for x in [("fp32", 4), ("fp16", 2)]), ("int8", 1.1)]
+)
 def test_a_tied_head_is_stored_once(tmp_path, precision, size):
     model = models.decoder(vocab_size=20_000, width=64, layers=1, tie_head=True, max_length=16)
     export(model, tmp_path / "bundle", precision)
@@ -68,6 +70,7 @@ def test_a_failed_gate_publishes_nothing_and_leaves_the_old_bundle(tiny, tmp_pat
     assert open_bundle(tmp_path / "bundle").manifest == before and os.listdir(tmp_path) == ["bundle"]
 
 
+@pytest.mark.slow
 def test_a_killed_export_leaves_the_old_bundle_and_the_next_one_tidies_up(tiny, tmp_path):
     before = open_bundle(copied(tiny.path, tmp_path / "bundle")).manifest
     script = """

@@ -49,3 +49,20 @@ def test_vit_gives_the_same_top_five_for_an_image_file(tmp_path):
     ]
     assert [label for _, label in lines] == [theirs.config.id2label[index] for index in best.tolist()]
     assert np.allclose([float(chance) for chance, _ in lines], chances.tolist(), atol=2e-4)
+
+
+def test_bart_gives_transformers_summary_with_no_options(tmp_path):
+    name = "facebook/bart-large-cnn"
+    article = (
+        "The harbour council voted on Tuesday to rebuild the old ferry pier, which a storm closed last winter. "
+        "The work will cost four million pounds and take two years. Fishermen welcomed the plan, but shop owners fear "
+        "that visitors will stay away while the road to the pier is shut. The mayor said that a free bus would run "
+        "from the station in summer, and that the first ferry should sail again in the spring after next."
+    )
+    export(f"hf:{name}", tmp_path / "b", max_length=144, max_batch=4)
+    tokenizer, theirs = transformers.AutoTokenizer.from_pretrained(name), transformers.AutoModelForSeq2SeqLM
+    expected = theirs.from_pretrained(name).generate(**tokenizer(article, return_tensors="pt"))[0]
+    with load(tmp_path / "b", "cpu") as model:
+        summary = model.generate(article)
+    assert summary.token_ids == expected[1:].tolist()
+    assert summary.text == tokenizer.decode(expected, skip_special_tokens=True)

@@ -14,7 +14,7 @@ from PIL import Image
 
 from mdha import InputError, ParityError
 from mdha.export import export
-from mdha.export.trace.stateless import VisionAdapter
+from mdha.export.tasks.encode import VisionTask
 from mdha.models import load_model
 from mdha.models.huggingface import imported, open_pretrained
 from mdha.models.text import Text
@@ -140,7 +140,11 @@ def test_an_older_gpt2_folder_keeps_its_weights_and_tokenizer(tmp_path):
         (lambda x: edit(x / "config.json", model_type="unheard_of"), "unheard_of"),
         (lambda x: (x / "model.safetensors").write_bytes(b"cut short"), "cannot read the model"),
         (lambda x: (x / "generation_config.json").write_text("{"), "generation_config.json is not valid JSON"),
-        (lambda x: (x / "generation_config.json").write_text("{}", "utf-8-sig"), "byte-order mark"),
+        (lambda x: edit(x / "generation_config.json", guidance_scale=2.0, top_h=0.4), "sets guidance_scale, top_h"),
+        (lambda x: edit(x / "config.json", quantization_config={"quant_method": "awq"}), r"quantization_config \(awq"),
+        (lambda x: (x / "modules.json").write_text("[]"), "sentence-transformers"),
+        (lambda x: (x / "adapter_model.safetensors").touch(), "no adapter_config.json"),
+        (lambda x: fast(chat_template={"a": "{{ 1 }}", "b": "{{ 2 }}"}).save_pretrained(x), "none default"),
         (lambda x: (x / "tokenizer.json").write_text("{}"), "cannot read the tokenizer"),
         (lambda x: fast(split_special_tokens=True).save_pretrained(x), "split_special_tokens"),
     ],
@@ -207,7 +211,8 @@ def test_any_language_model_opens_in_fp32_and_ready_to_trace(tmp_path):
     edit(tmp_path / "moe" / "generation_config.json", "_from_model_config", repetition_penalty=1.2)
     moe = open_pretrained(tmp_path / "moe")
     assert (moe.kind, moe.max_length, moe.vocab_size, moe.module.dtype) == ("causal", 77, VOCAB, torch.float32)
-    assert moe.module.config._experts_implementation == "batched_mm" and "repetition_penalty" in moe.notes[0]
+    assert moe.module.config._experts_implementation == "batched_mm"
+    assert moe.text.generation == {"repetition_penalty": 1.2}
     with pytest.raises(InputError, match="'mixtral' cannot be imported"):
         load_model(tmp_path / "moe")
 
@@ -328,7 +333,7 @@ def test_vit_keeps_its_function_from_the_image_file_on(settings, tmp_path):
     image.save(tmp_path / "x.png")
     pixels = hf.AutoImageProcessor.from_pretrained(tmp_path)(image, return_tensors="pt").pixel_values.float()
     ours = load_model(tmp_path)
-    np.testing.assert_allclose(read_image(tmp_path / "x.png", VisionAdapter(ours, 1).image), pixels, 1e-5, 1e-5)
+    np.testing.assert_allclose(read_image(tmp_path / "x.png", VisionTask(ours, 1).image), pixels, 1e-5, 1e-5)
     close(ours(pixels), theirs(pixels).logits)
 
 
@@ -347,6 +352,7 @@ def test_other_image_processing_is_refused_by_name(settings, message, tmp_path):
         load_model(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_gate_holds_a_vit_to_transformers(tmp_path, monkeypatch):
     vit().save_pretrained(tmp_path / "vit")
     export(tmp_path / "vit", tmp_path / "bundle")

@@ -141,6 +141,60 @@ def test_a_misfit_is_named_and_changes_nothing(content, key, message, tmp_path):
     same(module.state_dict(), Net(0).state_dict())
 
 
+SEEN = torch.ones(8, 8).tril()
+FREQUENCIES = 500 ** -(torch.arange(4) / 4)
+CONSTANTS = {
+    "a mask of booleans": SEEN.bool()[None, None],
+    "a mask of what is hidden": 1 - SEEN,
+    "a mask to add": SEEN.log(),
+    "a window": SEEN.triu(-2),
+    "a masked score": torch.tensor(-1e4),
+    "positions": torch.arange(8)[None],
+    "frequencies": FREQUENCIES,
+    "sinusoids": (torch.arange(8)[:, None] * FREQUENCIES).sin(),
+}
+
+
+def holding(value, persistent=False, place="blocks.0"):
+    module = Net(0)
+    module.get_submodule(place).register_buffer("fixed", value, persistent=persistent)
+    return module
+
+
+@pytest.mark.parametrize("name", CONSTANTS)
+def test_a_constant_may_be_saved_by_either_side_alone(name, tmp_path):
+    value = CONSTANTS[name]
+    for module in (holding(value), holding(value, place="")):
+        state, notes = loaded(PLAIN | {"blocks.0.fixed": value.half()}, tmp_path, module=module)
+        same(state, PLAIN)
+        assert "makes itself: blocks.0.fixed" in notes
+    same(loaded(PLAIN, tmp_path, module=holding(value, persistent=True))[0], PLAIN | {"blocks.0.fixed": value})
+
+
+def test_a_constant_that_the_module_computes_or_holds_shorter_is_passed_over(tmp_path):
+    module = holding(SEEN[:4, :4])
+    module.base = 500
+    extra = {"blocks.0.fixed": SEEN, "blocks.1.mask": SEEN, "blocks.1.inv_freq": FREQUENCIES}
+    same(loaded(PLAIN | extra, tmp_path, module=module)[0], PLAIN)
+
+
+@pytest.mark.parametrize(
+    "stored, own, message",
+    [
+        (SEEN.triu(-2), SEEN, "blocks.0.fixed differs"),
+        (FREQUENCIES, FREQUENCIES**1.1, "blocks.0.fixed differs"),
+        (SEEN.triu(-2), None, "does not use: blocks.0.fixed"),
+        (FREQUENCIES, None, "does not use: blocks.0.fixed"),
+        (None, torch.zeros(4), "nothing for blocks.0.fixed"),
+        (None, torch.eye(4), "nothing for blocks.0.fixed"),
+    ],
+)
+def test_a_buffer_that_differs_or_may_have_been_learnt_is_refused(stored, own, message, tmp_path):
+    content = PLAIN if stored is None else PLAIN | {"blocks.0.fixed": stored}
+    with pytest.raises(InputError, match=message):
+        loaded(content, tmp_path, module=holding(own, persistent=stored is None))
+
+
 def test_nothing_in_the_file_is_run_or_stays_allowed(tmp_path):
     class Call:
         def __init__(self, *call):

@@ -1,4 +1,4 @@
-"""Our own CPU kernels in each instruction set. tests/runtime/graph/test_packed.py has attention and convolution."""
+"""Our own CPU kernels in each instruction set. tests/runtime/lowering/test_packed.py has attention and convolution."""
 
 import shutil
 import subprocess
@@ -13,8 +13,8 @@ from mdha.errors import InputError
 from mdha.plugins import native
 from mdha.plugins.arena import Arena
 from mdha.plugins.program import Kind, Program, Role, Rows
-from mdha.runtime.backends.doctor import diagnose
 from mdha.runtime.backends.onnx import open_session
+from mdha.runtime.diagnostics.doctor import diagnose
 from tests.support.graphs import SETS, needs_kernels
 from tests.support.models import close
 

@@ -23,7 +23,7 @@ from mdha.plugins import causal_conv
 from mdha.plugins.kernel import BLOCK_THREADS, SOURCE, Variant, check_compiler, compile_kernel
 from mdha.runtime.backends.gpu import Gpu
 from mdha.runtime.graph.editing import array_of, nodes_of
-from mdha.runtime.graph.tensorrt import lower_for_tensorrt
+from mdha.runtime.lowering.gpu.tensorrt import lower_for_tensorrt
 from tests.support.bundles import copied, graph_of
 
 GUARD = 64
@@ -150,7 +150,7 @@ def test_ptx_that_the_driver_could_not_read_is_refused():
 
 def test_the_rewrite_feeds_the_kernel_what_the_graph_computed(tiny):
     model = graph_of(tiny.path)
-    assert lower_for_tensorrt(model, plugin=True, fused_attention=True) == {"plugin convolutions": 2}
+    assert lower_for_tensorrt(model, plugin=True) == {"plugin convolutions": 2}
     assert not {"Conv", "Concat"} & {node.op_type for node in model.graph}
     node = list(nodes_of(model, causal_conv.NAME, causal_conv.NAMESPACE))[1]
     assert [value.name for value in (*node.inputs[:2], *node.outputs)] == [

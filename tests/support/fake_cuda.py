@@ -10,9 +10,11 @@ import threading
 from types import SimpleNamespace
 
 import numpy as np
+import onnx_ir as ir
 from cuda.bindings import runtime as real
 
 from mdha.runtime.backends.onnx import open_session
+from mdha.runtime.graph.editing import Builder, nodes_of
 
 OK = real.cudaError_t.cudaSuccess
 
@@ -29,7 +31,7 @@ class FakeCuda:
     def __init__(self):
         self._thread, self._handles = threading.local(), itertools.count(1)
         self._memory, self._freed, self._streams, self._graphs = {}, [], {}, {}
-        self.started, self.spoils_captures = set(), False
+        self.started, self.spoils_captures, self.free = set(), False, 2**40
         self.arch, self.driver, self.fail, self.launches, self.downloaded = (8, 9), 13000, None, 0, 0
         self.synchronisations = self.allocations = self.returned = 0
         """`downloaded` counts the bytes that reach pageable memory, and `returned` all that reach the host."""
@@ -96,6 +98,9 @@ class FakeCuda:
 
     def cudaGetLastError(self):
         return (OK,)
+
+    def cudaMemGetInfo(self):
+        return OK, self.free - sum(size for size, kind, _ in self._memory.values() if kind != "pinned"), 2**40
 
     def cudaGetDeviceCount(self):
         return OK, 2
@@ -206,12 +211,24 @@ class FakeCuda:
         return (OK,)
 
 
+def spell_out_fp8_products(model):
+    """The CPU provider lacks this operator, so it gets what the operator's schema says."""
+    for node in nodes_of(model, "MatMulBlockQuantizedFp8Weight", "com.microsoft"):
+        op, (x, codes, scales, input_scale, bias) = Builder(), [*node.inputs, None, None][:5]
+        assert input_scale is None
+        weights = op("DequantizeLinear", codes, scales, axis=1, **node.attributes)
+        y = op("MatMul", op("Cast", x, to=ir.DataType.FLOAT), op("Transpose", weights))
+        y = op("CastLike", y, x)
+        op.replace(node, [op("Add", y, bias) if bias else y])
+
+
 class StreamSession:
     """onnxruntime's CPU provider in the place of its CUDA one. It sees our copies only if it was given our stream."""
 
     def __init__(self, cuda, model, options, providers):
         ((_, settings),) = providers
         self._cuda, self._stream = cuda, int(settings["user_compute_stream"])
+        spell_out_fp8_products(model)
         self._session = open_session(model, options, ["CPUExecutionProvider"])
 
     def __getattr__(self, name):

@@ -4,6 +4,7 @@ It takes only the bytes of a really built plan, and holds callers to the contrac
 """
 
 import hashlib
+import json
 import math
 import os
 import threading
@@ -16,7 +17,7 @@ import tensorrt_rtx as real
 
 from mdha.export.tensorrt.builder_process import make_config
 from mdha.export.tensorrt.network import parse_graph
-from mdha.runtime.bundle.engine_records import read_records
+from mdha.runtime.backends.tensorrt.records import read_records
 from mdha.runtime.bundle.files import open_bundle
 from tests.support.replay import Replay, dtype_of
 
@@ -24,8 +25,8 @@ LOGGER = real.Logger(real.Logger.ERROR)
 _SCRATCH_BYTES = 4096
 
 
-def replay_of(bundle, graph="model"):
-    return Replay(real, parse_graph(real, LOGGER, bundle, graph, plugin=False, fused_attention=True))
+def replay_of(bundle, graph="model", form="fused"):
+    return Replay(real, parse_graph(real, LOGGER, bundle, graph, plugin=False, form=form))
 
 
 def configured(parsed, bundle, graph, record):
@@ -44,7 +45,7 @@ def configured(parsed, bundle, graph, record):
 
 
 class FakeTensorRT:
-    """`fault(call, results)` may spoil an engine's results. `calls` has each run's profile, inputs and capture."""
+    """`fault(call, results)` may spoil an engine's results. `calls` has each run's profile, shapes and form."""
 
     Logger = real.Logger
     ExecutionContextAllocationStrategy = real.ExecutionContextAllocationStrategy
@@ -54,11 +55,15 @@ class FakeTensorRT:
     def __init__(self, cuda):
         self.cuda, self.plans, self.alive = cuda, {}, weakref.WeakSet()
         self.deserialised, self.calls, self.fault, self.capturable = 0, [], None, True
+        self.compiled = 0
 
     def add(self, path):
         bundle = open_bundle(path)
         for record in read_records(bundle):
-            self.plans |= {sha: (bundle, graph, record) for graph, sha in record.sha256.items()}
+            self.know(bundle, record)
+
+    def know(self, bundle, record):
+        self.plans |= {sha: (bundle, graph, record) for graph, sha in record.sha256.items()}
 
     def Runtime(self, logger):
         return Runtime(self)
@@ -77,6 +82,23 @@ class Runtime:
         return found and ICudaEngine(self, *found)
 
 
+class IRuntimeCache:
+    """Its kernels are the shapes that have run."""
+
+    def __init__(self):
+        self._kernels = set()
+
+    def serialize(self):
+        return memoryview(json.dumps(sorted(self._kernels)).encode())
+
+    def deserialize(self, blob):
+        try:
+            self._kernels |= set(json.loads(blob))
+        except ValueError:
+            return False
+        return True
+
+
 class IRuntimeConfig:
     dynamic_shapes_kernel_specialization_strategy = None
     _strategy = real.ExecutionContextAllocationStrategy.STATIC
@@ -85,9 +107,10 @@ class IRuntimeConfig:
         self._strategy = strategy
 
     def create_runtime_cache(self):
-        return object()
+        return IRuntimeCache()
 
     def set_runtime_cache(self, cache):
+        self._cache = cache
         return True
 
 
@@ -96,8 +119,8 @@ class ICudaEngine:
 
     def __init__(self, runtime, bundle, graph, record):
         self._runtime, self._library = weakref.ref(runtime), runtime._library
-        form = record.attention.get(graph, "fused")
-        parsed = parse_graph(real, LOGGER, bundle, graph, False, form != "decomposed", form == "in place")
+        self._form = record.form
+        parsed = parse_graph(real, LOGGER, bundle, graph, False, self._form)
         self._replay, self._profiles = Replay(real, parsed), configured(parsed, bundle, graph, record)[1]
         self._library.alive.add(self)
 
@@ -112,16 +135,20 @@ class ICudaEngine:
     def get_tensor_name(self, index):
         return [*self._replay.inputs, *self._replay.outputs][index]
 
+    def get_tensor_dtype(self, name):
+        return (self._replay.inputs | self._replay.outputs)[name].dtype
+
     def create_runtime_config(self):
         return IRuntimeConfig()
 
     def create_execution_context(self, runtime_config):
         assert runtime_config._strategy == real.ExecutionContextAllocationStrategy.USER_MANAGED
-        return IExecutionContext(self)
+        return IExecutionContext(self, runtime_config._cache)
 
 
 class IExecutionContext:
-    def __init__(self, engine):
+    def __init__(self, engine, cache):
+        self._kernels = cache._kernels
         self._engine, self._library, self._replay = weakref.ref(engine), engine._library, engine._replay
         self._profile, self._shapes, self._addresses, self._scratch = engine._profiles[0], {}, {}, None
         self._index = 0
@@ -197,6 +224,8 @@ class IExecutionContext:
             assert self._ran_at == self._changes, "captured without an ordinary run at these shapes"
         self._ran_at = self._changes
         call = SimpleNamespace(profile=self._index, shapes=dict(self._shapes), captured=cuda.capturing(stream))
+        call.form, library.compiled = self._engine()._form, library.compiled + (str(call.shapes) not in self._kernels)
+        self._kernels.add(str(call.shapes))
         frozen = SimpleNamespace(changes=self._changes, context=weakref.ref(self))
         shapes, addresses, types = (
             dict(self._shapes),

@@ -15,9 +15,9 @@ from mdha.runtime.backends.cpu import PackedStepInputs
 from mdha.runtime.backends.onnx import open_session
 from mdha.runtime.bundle.manifest import StateSpec
 from mdha.runtime.graph.composites import expand
-from mdha.runtime.graph.cpu import lower_for_cpu
 from mdha.runtime.graph.editing import Builder, add_weight, tidy
-from mdha.runtime.graph.native.writer import WEIGHTS, Target
+from mdha.runtime.lowering.cpu.emit import WEIGHTS, Target
+from mdha.runtime.lowering.cpu.lower import lower_for_cpu
 
 SETS = native.supported_sets()
 needs_kernels = pytest.mark.skipif(not SETS, reason="mdha's own CPU kernels do not run here")

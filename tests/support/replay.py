@@ -72,7 +72,7 @@ _BINARY = {
     "XOR": np.logical_xor,
     "SUB": np.subtract,
     "PROD": np.multiply,
-    "DIV": lambda a, b: a / b if a.dtype.kind == "f" else np.trunc(a / b),
+    "DIV": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
     "FLOOR_DIV": np.floor_divide,
     "POW": np.power,
     "MIN": np.minimum,
@@ -85,7 +85,7 @@ _BINARY = {
 }
 _UNARY = {"NOT": np.logical_not, "RECIP": np.reciprocal, "NEG": np.negative, "ERF": _torch(torch.erf)}
 _UNARY |= {name: getattr(np, name.lower()) for name in ("ABS", "SQRT", "ISNAN", "ISINF", "EXP", "LOG", "SIN", "COS")}
-_UNARY |= {"FLOOR": np.floor, "CEIL": np.ceil, "SIGN": np.sign}
+_UNARY |= {"FLOOR": np.floor, "CEIL": np.ceil, "SIGN": np.sign, "ROUND": np.rint}
 _REDUCTIONS = {"SUM": np.sum, "AVG": np.mean, "MAX": np.max, "MIN": np.min, "PROD": np.prod}
 _ACTIVATIONS = {
     "RELU": _torch(F.relu),

@@ -37,3 +37,13 @@ def word_pieces():
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
     tokenizer.add_special_tokens(names[:2])
     return tokenizer
+
+
+def word_ends():
+    """The first GPT's kind, where a word's last piece carries the space after it."""
+    names = ["<unk>", "<s>", *(x + end for end in ("</w>", "") for x in [*"abé123truefals", "true"])]
+    vocab = {name: index for index, name in enumerate(dict.fromkeys(names))}
+    tokenizer = Tokenizer(models.BPE(vocab, [], unk_token="<unk>", end_of_word_suffix="</w>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.BPEDecoder()
+    tokenizer.add_special_tokens(names[:2])
+    return tokenizer

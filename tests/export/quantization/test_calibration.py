@@ -6,7 +6,7 @@ import pytest
 from mdha.export.quantization.calibration import Trial
 from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.graph.editing import array_of
-from mdha.runtime.graph.matmuls import matmuls_of
+from mdha.runtime.lowering.matmuls import matmuls_of
 from mdha.runtime.parity.cases import load_cases
 from tests.support.models import full_pass
 

@@ -9,7 +9,7 @@ from mdha import InputError, ParityError
 from mdha.export import assert_parity, build, export
 from mdha.export.tensorrt.network import parse_graph
 from mdha.runtime import load
-from mdha.runtime.bundle.engine_records import read_records
+from mdha.runtime.backends.tensorrt.records import read_records
 from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.graph.editing import array_of, nodes_of
 from tests.support import models
@@ -32,7 +32,8 @@ def reduced(exported):
     return lambda precision: exported(precision, lambda: models.decoder(width=256), precision=precision)
 
 
-@pytest.mark.parametrize("precision", [pytest.param(x, marks=[pytest.mark.slow] * (x != "int4")) for x in TYPES])
+@pytest.mark.parametrize("precision", TYPES)
+@pytest.mark.slow
 def test_the_precision_is_in_the_graph_and_in_a_real_engine(reduced, exported, precision):
     made, (stored, computed) = reduced(precision), TYPES[precision]
     model = graph_of(made.path)
@@ -43,7 +44,7 @@ def test_the_precision_is_in_the_graph_and_in_a_real_engine(reduced, exported, p
     assert set(made.report.backends.values()) == {"run" if computed == T.FLOAT else "simulated"}
 
     bundle = open_bundle(made.path)
-    parsed = parse_graph(trt, LOGGER, bundle, "model", plugin=False, fused_attention=True)
+    parsed = parse_graph(trt, LOGGER, bundle, "model", plugin=False)
     products = {x.get_output(0).dtype for x in parsed.network if x.type == trt.LayerType.MATRIX_MULTIPLY}
     assert products == {trt.float32}  # Casts around a half-precision product ask for an fp32 sum.
     (plan,), (wide,) = (build(x.path, archs=["sm89"]).paths for x in (made, reduced("fp32")))
@@ -54,8 +55,7 @@ def test_the_precision_is_in_the_graph_and_in_a_real_engine(reduced, exported, p
 @pytest.mark.parametrize(
     "precision, backend",
     [
-        ("int8", "tensorrt stand-in"),
-        *(pytest.param(name, "tensorrt stand-in", marks=pytest.mark.slow) for name in TYPES if name != "int8"),
+        *(pytest.param(name, "tensorrt stand-in", marks=pytest.mark.slow) for name in TYPES),
         *(pytest.param(name, "tensorrt", marks=pytest.mark.gpu) for name in TYPES),
     ],
 )
@@ -148,16 +148,17 @@ OTHERS = {
     "encoder": (lambda: models.encoder(output="embedding"), "bf16"),
     "vision": (lambda: models.vision(attention="convolutional"), "int8"),
 }
-QUICK = ("paired int8", "encoder")
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in OTHERS])
+@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.slow
 def test_other_architectures_reduce_build_and_replay(tmp_path, prepare, name):
     make, precision = OTHERS[name]
     assert export(make(), path := tmp_path / "b", precision).passed
     assert "tensorrt" in assert_parity(path, backend=prepare(path, "tensorrt stand-in"), threads=1).backends
 
 
+@pytest.mark.slow
 def test_calibration_takes_the_users_text_or_arrays(tmp_path):
     (tmp_path / "ids.txt").write_text(" ".join(map(str, ids(200))), "utf-16")
     np.savez(tmp_path / "ids.npz", tokens=np.reshape(ids(200, 1), (5, 40)))

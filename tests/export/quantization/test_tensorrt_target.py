@@ -13,14 +13,14 @@ from mdha.export import assert_parity, export
 from mdha.export.tensorrt.contract import check_contract
 from mdha.runtime import load
 from mdha.runtime.backends.onnx import CanonicalBackend
-from mdha.runtime.bundle.engine_records import read_records
+from mdha.runtime.backends.tensorrt.records import read_records
 from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.graph.editing import attributes_of, made_by, nodes_of
 from mdha.runtime.parity.cases import load_cases
 from mdha.runtime.parity.check import check, new_report
 from mdha.runtime.parity.tolerances import tolerances_for
-from tests.export.trace.streaming.decoders import NanoPrimer
-from tests.export.trace.streaming.families import tiny
+from tests.export.decoder.decoders import NanoPrimer
+from tests.export.decoder.families import tiny
 from tests.export.verification.faults import before, change
 from tests.export.verification.test_gate import FAULTS, planted
 from tests.support import models
@@ -74,7 +74,7 @@ def test_the_graph_has_the_forms_that_tensorrt_documents(made, precision):
         assert (rounded and rounded.inputs[0].dtype) == (WEIGHTS[precision] if precision in ("int8", "fp8") else None)
 
 
-QUICK = [("primer", "int8"), ("primer", "int4"), ("derived nanoGPT", "fp8")]
+QUICK = [("primer", "int8"), ("primer", "int4")]
 
 
 @pytest.mark.parametrize("backend", ["tensorrt stand-in", pytest.param("tensorrt", marks=pytest.mark.gpu)])
@@ -87,7 +87,7 @@ def test_it_builds_with_fused_attention_and_passes_its_replay(made, prepare, nam
     assert {x.tolerance for x in report.measurements if x.reference == "canonical"} == {report.tolerances["lowering"]}
     (record,) = read_records(bundle := open_bundle(path))
     if backend == "tensorrt stand-in":
-        assert record.attention["model"] == ("in place" if bundle.manifest.generates else "fused")
+        assert record.attention["model"] == "fused"
         assert record.notes == []
         layers = [step[1] for step in replay_of(bundle)._steps]
         assert {x.get_output(0).dtype for x in layers if isinstance(x, trt.IMatrixMultiplyLayer)} == {trt.float32}
@@ -100,6 +100,7 @@ def test_a_width_that_no_group_divides_stays_fp16_and_is_reported(made):
     assert "h.{0,1}.c_attn, h.{0,1}.c_proj, h.{0,1}.c_fc" in notes and "down" not in notes
 
 
+@pytest.mark.slow
 def test_late_positions_are_calibrated(tmp_path):
     """Calibration text has 512 tokens to a row. Past them, this model's inputs would be clipped."""
     model = models.decoder(layers=1, max_length=600)
@@ -142,12 +143,13 @@ def wrong_weight_scale(model):
     change(restored, index, lambda x: (x * np.where(np.arange(x.shape[-1]) == 5, 8, 1)).astype(x.dtype))
 
 
-# These move the results no further than rounding the inputs to 8 bits does.
+# These move the results no further than rounding the inputs to 8 bits does. An export sees them before it rounds.
 HIDDEN = {"int8": {"wrong_norm_epsilon", "wrong_scale", "feed_forward_bias_dropped"}}
 HIDDEN["fp8"] = HIDDEN["int8"] | {"convolution_bias_dropped", "gelu_for_relu"}
 
 
-@pytest.mark.parametrize("precision", slow_but([("int8",)], [("fp16",), ("int8",), ("fp8",), ("int4",)]))
+@pytest.mark.parametrize("precision", ["fp16", "int8", "fp8", "int4"])
+@pytest.mark.slow
 def test_planted_faults_still_fail(made, precision, tmp_path):
     path, passed = made("three layers", precision).path, set()
     for name in FAULTS:

@@ -10,14 +10,15 @@ import pytest
 import tensorrt_rtx as trt
 
 from mdha import BackendError, BundleError, InputError, ParityError
-from mdha.export import assert_parity, build, verify
+from mdha.export import assert_parity, build, export, verify
 from mdha.export.tensorrt import builder_process
 from mdha.export.tensorrt.network import parse_graph
-from mdha.runtime.bundle import engine_records
-from mdha.runtime.bundle.describe import describe_bundle
-from mdha.runtime.bundle.engine_records import BuildOptions, read_records
+from mdha.runtime.backends.tensorrt import records as engine_records
+from mdha.runtime.backends.tensorrt.records import BuildOptions, read_records
 from mdha.runtime.bundle.files import open_bundle, seal
+from mdha.runtime.diagnostics.describe import describe_bundle
 from mdha.runtime.graph.editing import Builder, nodes_of, values_of
+from tests.support import models
 from tests.support.bundles import RELEASED, copied, edited, mdha
 from tests.support.fake_tensorrt import LOGGER, configured, replay_of
 from tests.support.replay import Replay, ReplayError
@@ -28,6 +29,7 @@ def bundle(tiny, tmp_path):
     return copied(tiny.path, tmp_path / "my bundle")
 
 
+@pytest.mark.slow
 def test_real_engines_build_for_each_architecture_without_torch(bundle):
     for arch in ("sm80", "sm89", "sm120"):
         result = mdha("build", bundle, "--arch", arch, without=["torch"])
@@ -57,6 +59,7 @@ def test_an_engine_is_reused_until_an_option_or_one_weight_changes(bundle):
     assert not rebuilt.reused and list(bundle.glob("engines/*.engine")) == rebuilt.paths
 
 
+@pytest.mark.slow
 def test_an_abort_in_the_builder_is_a_message_and_the_bundle_stays_whole(bundle, monkeypatch):
     (plan,) = build(bundle, archs=["sm89"]).paths
     before = plan.read_bytes(), read_records(open_bundle(bundle))
@@ -103,6 +106,7 @@ def rely_on_is_causal(model, lengths=None):
         op.replace(node, [op("Attention", *node.inputs[:3], None, None, None, total, is_causal=1, **node.attributes)])
 
 
+@pytest.mark.slow
 def test_the_replay_catches_is_causal_while_decoding(tiny, tmp_path, prepare):
     path = edited(tiny.path, tmp_path / "b", rely_on_is_causal).path
     assert_parity(path, backend="cpu")
@@ -110,7 +114,9 @@ def test_the_replay_catches_is_causal_while_decoding(tiny, tmp_path, prepare):
         assert_parity(path, backend=prepare(path, "tensorrt stand-in"))
 
 
-def test_the_replay_catches_nonpad_kv_seqlen(tiny, tmp_path):
+def test_the_replay_catches_nonpad_kv_seqlen(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("mdha.export.tensorrt.network.describe", lambda *_: None)  # No profile has the new input.
+
     def change(model):
         model.graph.inputs.append(lengths := ir.val("nonpad_kv_seqlen", ir.DataType.INT64, ["batch"]))
         rely_on_is_causal(model, lengths)
@@ -120,7 +126,7 @@ def test_the_replay_catches_nonpad_kv_seqlen(tiny, tmp_path):
 
 
 def test_the_replay_refuses_a_layer_that_it_does_not_know(tiny):
-    parsed = parse_graph(trt, LOGGER, open_bundle(tiny.path), "model", plugin=False, fused_attention=True)
+    parsed = parse_graph(trt, LOGGER, open_bundle(tiny.path), "model", plugin=False)
     values = np.ones((2, 3), np.float32)
     parsed.network.add_non_zero(parsed.network.add_constant((2, 3), values).get_output(0))
     with pytest.raises(ReplayError, match="NON_ZERO"):
@@ -129,7 +135,7 @@ def test_the_replay_refuses_a_layer_that_it_does_not_know(tiny):
 
 def test_the_builders_config_has_tf32_off_three_profiles_and_the_limit(tiny):
     bundle = open_bundle(tiny.path)
-    parsed = parse_graph(trt, LOGGER, bundle, "model", plugin=False, fused_attention=True)
+    parsed = parse_graph(trt, LOGGER, bundle, "model", plugin=False)
     record = SimpleNamespace(flavour="rtx", targets=["sm120"], options=BuildOptions(workspace_bytes=2**27))
     config, added = configured(parsed, bundle, "model", record)
     limits, state = bundle.manifest.limits, bundle.manifest.state[0]
@@ -165,27 +171,25 @@ def test_a_record_lists_exactly_the_targets_in_its_plan(name, lacking, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "flavour, version, failures, form, note",
+    "asked, failures, form, note",
     [
-        ("rtx", "1.7", 0, "in place", None),
-        ("rtx", "1.7", 1, "fused", "copies the window"),
-        ("tensorrt", "10.16", 0, "fused", "copies the window"),
-        ("tensorrt", "11.1", 2, "decomposed", "no fused attention"),
+        ("fused", 0, "fused", None),
+        ("fused in fp32", 1, "fused", None),
+        ("fused", 1, "decomposed", "no fused attention"),
     ],
 )
-def test_a_build_falls_back_through_the_forms_of_attention_and_says_so(
-    flavour, version, failures, form, note, monkeypatch
-):
+def test_a_build_falls_back_through_the_forms_of_attention_and_says_so(asked, failures, form, note, monkeypatch):
     plans = iter([None] * failures + [b"plan"])
     monkeypatch.setattr(builder_process, "make_config", lambda *_: None)
     monkeypatch.setattr(builder_process, "_build_plan", lambda *_: next(plans))
-    record = SimpleNamespace(flavour=flavour, version=version, options=BuildOptions(), attention={}, notes=[])
+    record = SimpleNamespace(form=asked, options=BuildOptions(), attention={}, notes=[])
     bundle, logger = open_bundle(RELEASED / "rotary-fp16"), builder_process._logger(trt)
     parsed, plan = builder_process._best_plan(trt, logger, None, bundle, "model", record, None)
-    assert plan and record.attention == {"model": form} and parsed.attention == form
+    assert plan and record.attention == {"model": form} and ("fused attentions" in parsed.rewrites) == (form == "fused")
     assert [note in said for said in record.notes] == [True] * bool(note)
 
 
+@pytest.mark.slow
 def test_an_engine_of_linked_files_builds_and_is_then_checked_by_verify_and_inspect(bundle, tmp_path, monkeypatch):
     for file in list(bundle.iterdir()):
         file.symlink_to(file.rename(tmp_path / file.name))
@@ -220,3 +224,16 @@ def test_an_engine_of_linked_files_builds_and_is_then_checked_by_verify_and_insp
     timings.write_bytes(b"damaged")
     (mine := plan.with_name("rtx-sm89.backup.engine")).write_text("mine")
     assert not build(bundle, archs=["sm89"]).reused and mine.exists() and timings.read_bytes() != b"damaged"
+
+
+@pytest.mark.parametrize("width", [64, pytest.param(1024, marks=pytest.mark.slow)])
+def test_scratch_for_sixteen_rows_of_2304_tokens_is_at_most_48_mib(width, tmp_path):
+    sizes = {"heads": 16, "kv_heads": 4, "head_size": 64, "max_length": 2048, "positions": "rotary"}
+    model = models.decoder(width=width, layers=1 + (width > 64), **sizes)
+    export(model, tmp_path / "b", "fp16", target="tensorrt", max_batch=16)
+    build(tmp_path / "b", archs=["sm89"])
+    (record,) = read_records(bundle := open_bundle(tmp_path / "b"))
+    assert bundle.manifest.state[-1].shape == [4, 2304, 64] and record.attention == {"model": "fused"}
+    scratch = record.scratch_bytes["model"]
+    assert len(scratch) == 3 and 2**20 < max(scratch) <= 48 * 2**20
+    assert describe_bundle(tmp_path / "b")["device_memory"][0]["scratch_mib"] == -(-max(scratch) // 2**20)

@@ -146,6 +146,7 @@ def test_a_released_int8_bundle_builds_with_warnings_that_a_reuse_repeats(tmp_pa
         assert words in "\n".join(built.notes)
 
 
+@pytest.mark.slow
 def test_a_failed_build_tells_of_every_undocumented_node(tiny, tmp_path):
     def change(model):
         for node, op_type in zip(nodes_of(model, "Relu"), ("Det", "Unique"), strict=True):

@@ -11,20 +11,21 @@ import pytest
 
 from mdha import InputError, ParityError
 from mdha.export import assert_parity, export, verify
-from mdha.export.verification.gate import run_gate
+from mdha.export.canonical import write_graph
+from mdha.export.verification.gate import check_before_rounding, run_gate
 from mdha.export.verification.html_report import render_page
 from mdha.export.verification.polygraphy_cases import write_polygraphy_cases
 from mdha.runtime.bundle.files import open_bundle
-from mdha.runtime.graph import cpu
+from mdha.runtime.lowering.cpu import lower as cpu
 from mdha.runtime.parity.cases import load_cases
-from tests.export.verification.faults import GRAPH_FAULTS, before
-from tests.export.verification.state_faults import STATE_FAULTS
+from tests.export.verification.faults import GRAPH_FAULTS, before, change
+from tests.export.verification.state_faults import STATE_FAULTS, with_inputs
 from tests.support import models
 from tests.support.bundles import edited, mdha
 
 FAULTS = GRAPH_FAULTS | STATE_FAULTS
-# Against the source model these hide within int8's own error. `verify` still catches them.
-HIDDEN_IN_INT8 = {"wrong_norm_epsilon", "wrong_scale", "feed_forward_bias_dropped"}
+# Once the graph is rounded, these hide within the error of int8 or fp8.
+SUBTLE = {"wrong_norm_epsilon", "wrong_scale", "feed_forward_bias_dropped", "convolution_bias_dropped", "gelu_for_relu"}
 
 
 @pytest.fixture
@@ -57,11 +58,57 @@ def test_each_fault_is_caught_and_located_in_fp32(subject, name, tmp_path, monke
     assert not report.passed and (report.departure.layer, report.departure.stage) == FAULTS[name][1:]
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_the_catch_rate_in_int8(subject, name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in SUBTLE)) for x in FAULTS])
+def test_each_fault_is_caught_and_located_before_rounding(subject, name, precision, tmp_path, monkeypatch):
+    """Tolerances that are meant for the rounding let none through."""
+    bundle = planted(subject("fp32").path, name, tmp_path, monkeypatch)
+    bundle.manifest.precision, bundle.manifest.tolerances = precision, {"error": 9, "state": 9, "kl": 9, "top1": 0}
+    with pytest.raises(ParityError, match="failed on canonical before rounding") as raised:
+        check_before_rounding(bundle, load_cases(bundle))
+    departure = raised.value.report.departure
+    assert (departure.layer, departure.stage) == FAULTS[name][1:]
+
+
+def test_an_export_checks_its_graph_before_rounding_and_says_so(subject, tmp_path, monkeypatch):
+    report = subject("int8").report
+    assert "(and in fp32 before rounding)" in report.verdict()
+    found = {x.metric: x.tolerance for x in report.measurements if x.backend == "canonical before rounding"}
+    assert found.items() >= {"logits": 2e-4, "K/V": 5e-4, "conv state": 5e-4, "KL": 1e-6, "top-1": 1}.items()
+
+    def faulty(model, path):
+        change(before(model, "logits", "Add"), 1, lambda bias: bias * 1.2)
+        write_graph(model, path)
+
+    monkeypatch.setattr("mdha.export.canonical.write_graph", faulty)
+    model = models.decoder(layers=1, max_length=16)
+    with pytest.raises(ParityError, match=r"before rounding.*head"):
+        export(model, tmp_path / "b", "fp8")
+    assert not (tmp_path / "b").exists()
+    assert export(model, tmp_path / "b", "fp8", tolerances={"unrounded": 0.1}).passed
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in SUBTLE)) for x in FAULTS])
+def test_verify_catches_each_fault_in_a_bundle_of_int8(subject, name, tmp_path, monkeypatch):
     bundle = planted(subject("int8").path, name, tmp_path, monkeypatch)
-    assert at_export(bundle).passed == (name in HIDDEN_IN_INT8)
     assert not verify(bundle.path, backend="cpu", threads=1).passed
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"weights": "a.pt"}, {"trust_remote_code": True}, {"example_inputs": {}}, {"backend": "cpu", "device": 1}]
+    + [{"tolerances": {name: 1}} for name in ("unrounded", "lowering", "activations")],
+)
+def test_verify_refuses_an_option_that_does_not_apply(tiny, options):
+    with pytest.raises(InputError, match="leave it out"):
+        verify(tiny.path, **options)
+
+
+def test_a_fault_that_shows_only_when_the_last_row_alone_is_selected(subject, monkeypatch):
+    path = subject("fp32").path
+    with_inputs(monkeypatch, lambda arrays: {"select": arrays["select"] * (arrays["select"].shape[1] > 1)})
+    failed = {x.case for x in at_export(open_bundle(path)).measurements if not x.passed}
+    assert "prefill" in failed
 
 
 def test_lost_state_is_located_at_the_first_continued_step(subject, tmp_path):
@@ -97,6 +144,7 @@ def test_tolerances_can_be_overridden_but_never_let_nan_pass(subject, tmp_path):
     assert "Parity failed" in render_page(report)
 
 
+@pytest.mark.slow
 def test_the_reported_kl_is_the_kl_over_the_whole_vocabulary(exported):
     import torch
 
@@ -111,6 +159,7 @@ def test_the_reported_kl_is_the_kl_over_the_whole_vocabulary(exported):
     assert reported == pytest.approx((theirs.exp() * (theirs - ours)).sum(1).mean().item(), rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_users_own_inputs_against_a_source(tiny, tmp_path):
     (tmp_path / "ids.txt").write_text(", ".join(map(str, models.ids(100))))
     report = assert_parity(tiny.path, tiny.model, inputs=tmp_path / "ids.txt")
@@ -135,7 +184,8 @@ def test_the_page_keeps_users_text_as_text(tiny):
     assert "<script>" not in render_page(report)
 
 
-@pytest.mark.parametrize("precision", ["fp32", pytest.param("int8", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.slow
 def test_polygraphy_repeats_the_cases_and_can_fail_them(subject, tmp_path, precision):
     path = subject(precision).path
     command = shlex.split(write_polygraphy_cases(path, tmp_path / "the cases"))

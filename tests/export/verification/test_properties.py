@@ -1,18 +1,24 @@
-"""Any config, any chunking and any ragged batch give the oracle's logits."""
+"""Any config, any chunking and any ragged batch give the oracle's logits, also as users wrap the model."""
 
 import tempfile
 from contextlib import closing
 
+import numpy as np
+import pytest
+import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from torch import nn
 
+from mdha import InputError
 from mdha.export import export
+from mdha.runtime import load
 from mdha.runtime.backends.cpu import CpuBackend
 from mdha.runtime.backends.onnx import CanonicalBackend
 from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.state.pool import Pool
 from tests.support import models
-from tests.support.oracle import Oracle
+from tests.support.oracle import Oracle, convolve
 
 CONFIGS = st.fixed_dictionaries(
     {
@@ -30,6 +36,7 @@ CONFIGS = st.fixed_dictionaries(
 STEPS = st.lists(st.lists(st.integers(0, 6), min_size=3, max_size=3), min_size=3, max_size=8)
 
 
+@pytest.mark.slow
 @settings(
     max_examples=10,
     derandomize=True,
@@ -55,3 +62,68 @@ def test_decoding_equals_the_oracle(config, schedules):
                         results = pool.step([slots[i] for i in fed], chunks, list(map(len, chunks)))
                         for (i, span), result in zip(fed.items(), results, strict=True):
                             models.close(result["logits"], expected[i][span])
+
+
+class Wrapped(nn.Module):
+    """A decoder as a project has it: a special id with a vector of its own, an id that it refuses, a padding id that
+    attention hides, a mask and labels beside the ids, and more results than the logits."""
+
+    def __init__(self, special, refused, pad, results):
+        super().__init__()
+        self.special, self.refused, self.pad, self.results = special, refused, pad, results
+        self.embed, self.marker, self.conv = (
+            nn.Embedding(23, 8),
+            nn.Parameter(torch.ones(8)),
+            nn.Conv1d(8, 8, 3, groups=8),
+        )
+        self.early, self.head = nn.Linear(8, 23), nn.Linear(8, 23)
+
+    def forward(self, labels, real, sequence):
+        assert (sequence != self.refused).all()
+        x = torch.where((sequence == self.special)[..., None], self.marker, self.embed(sequence))
+        x = self.conv(nn.functional.pad(x.mT, (2, 0))).mT
+        seen = torch.ones(x.shape[1], x.shape[1]).tril().bool() & (real & (sequence != self.pad))[:, None]
+        x = x + (x @ x.mT / 4).masked_fill(~seen, -1e9).softmax(-1) @ x
+        found = {"logits": self.head(x), "early": self.early(x), "hidden": x}
+        found["loss"] = nn.functional.cross_entropy(found["logits"].mT, labels)
+        return (
+            {name: found[name] for name in self.results}
+            if "early" in self.results
+            else [found[x] for x in self.results]
+        )
+
+    def oracle(self, ids):
+        """In float64, a token at a time."""
+        w = {name: x.double().numpy() for name, x in self.state_dict().items()}
+        x = np.array([w["marker"] if token == self.special else w["embed.weight"][token] for token in ids])
+        x, rows = convolve(x, w["conv.weight"][:, 0], w["conv.bias"], 2), []
+        for t in range(len(ids)):
+            keys = x[[at for at in range(t + 1) if ids[at] != self.pad]]
+            weights = np.exp(keys @ x[t] / 4)
+            rows.append(w["head.weight"] @ (x[t] + weights @ keys / weights.sum()) + w["head.bias"])
+        return np.array(rows)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 1)) for seed in range(16)])
+def test_special_ids_padding_and_extra_outputs(seed, tmp_path):
+    random = np.random.default_rng(seed)
+    special, refused, pad, *plain = random.permutation(23).tolist()
+    results = random.permutation(["logits", "loss", "hidden", "early"][: 4 - seed % 3]).tolist()
+    module, given = (
+        models.randomised(Wrapped(special, refused, pad, results), seed),
+        torch.tensor(plain[:14]).view(2, 7),
+    )
+    real = torch.arange(7) < torch.tensor(random.permutation([7, 4]))[:, None]
+    example = {"labels": given.roll(-1, 1), "real": real, "sequence": torch.where(real, given, pad)}
+    export(module, tmp_path / "b", example_inputs=example, task="generate", max_length=24)
+    with load(tmp_path / "b", "cpu", threads=1) as model:
+        for _ in range(5):
+            ids = [int(random.choice([special, *plain])), *random.choice([special, pad, pad, *plain[:5]], 23).tolist()]
+            expected = module.oracle(ids)
+            with model.sequence() as sequence:
+                while sequence.length < len(ids):
+                    logits = sequence.feed(ids[sequence.length :][: random.integers(1, 7)])
+                    models.close(logits, expected[sequence.length - 1])
+        for ids in ([plain[0], refused], [pad, plain[0]]):
+            with pytest.raises(InputError, match="refuses this input"):
+                model.logits(ids)

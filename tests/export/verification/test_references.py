@@ -1,13 +1,11 @@
 """The gate fails closed, says what its reference was, and blames only what it compared."""
 
-import logging
-
 import onnx
 import pytest
 
-from mdha import ParityError
+from mdha import InputError, ParityError
 from mdha.export import export
-from mdha.export.trace.selection import Options, adapter_for
+from mdha.export.tasks.select import Options, task_for
 from mdha.export.verification.gate import run_gate
 from mdha.models import map_decoder
 from mdha.runtime.bundle.files import open_bundle
@@ -35,19 +33,20 @@ def test_a_mapping_is_a_reimplementation_unless_its_reference_is_given(tmp_path)
     assert (failure.value.report.departure.stage, failure.value.report.departure.layer) == ("output", None)
 
 
-def test_options_that_do_not_apply_are_named_and_own_calibration_keeps_first_tokens(tmp_path, caplog):
-    with caplog.at_level(logging.WARNING, "mdha"):
-        adapter = adapter_for(
-            models.decoder(layers=1), Options(dynamic_axes={"tokens": {0: "batch"}}, heads=7), None, 4
-        )
-    assert "do not apply to this decoder: dynamic_axes, heads" in caplog.text and "heads" in adapter.notes[0]
+def test_options_that_do_not_apply_are_refused_and_own_calibration_keeps_first_tokens(tmp_path):
+    model = models.decoder(layers=1)
+    for name, value in {"dynamic_axes": {"tokens": {0: "batch"}}, "heads": 7}.items():
+        with pytest.raises(InputError, match=f"{name} does not apply"):
+            task_for(model, Options(**{name: value}), None, 4)
+    adapter = task_for(model, Options(), None, 4)
     (tmp_path / "ids.txt").write_text("1 2 3 4 5 6")
-    assert [case.name for case in adapter.calibration_from(tmp_path / "ids.txt", None)] == ["input 1", "starts"]
+    names = [case.name for case in adapter.calibration_from(tmp_path / "ids.txt", None)]
+    assert [name for name in names if name.startswith("input")] == ["input 1"] and "starts" in names
 
 
 def test_the_graph_says_what_it_is(tiny):
     model = onnx.load(tiny.path / "model.onnx")
     said = {entry.key: entry.value for entry in model.metadata_props}
-    assert (said["mdha.kind"], said["mdha.format_version"], model.ir_version) == ("decoder", "2", 12)
+    assert (said["mdha.kind"], said["mdha.format_version"], model.ir_version) == ("decoder", "3", 12)
     convolutions = [node.name for node in model.graph.node if node.op_type == "Conv"]
     assert [name.partition("/")[0] for name in convolutions] == ["layers.0", "layers.1"]

@@ -8,7 +8,7 @@ import pytest
 
 from mdha import BackendError
 from mdha.runtime.backends.gpu import Gpu
-from mdha.runtime.state.memory import View, dense
+from mdha.runtime.backends.memory import View, dense
 
 REAL = [pytest.mark.gpu, pytest.mark.cuda]
 SIZE = 4096

@@ -15,14 +15,15 @@ from cuda.bindings import runtime as cudart
 from mdha import BackendError, BundleError, ParityError
 from mdha.export import build
 from mdha.runtime import load
-from mdha.runtime.backends import doctor
+from mdha.runtime.backends.footprint import sequence_bytes
 from mdha.runtime.backends.gpu import list_gpus
-from mdha.runtime.bundle.describe import describe_bundle
-from mdha.runtime.bundle.engine_records import profiles
+from mdha.runtime.backends.tensorrt.records import profiles
 from mdha.runtime.bundle.files import open_bundle
+from mdha.runtime.diagnostics import doctor
+from mdha.runtime.diagnostics.describe import describe_bundle
 from tests.support.bundles import copied
 from tests.support.fake_cuda import FakeCuda, StreamSession
-from tests.support.models import MAX_LENGTH, close, full_pass, ids
+from tests.support.models import MAX_LENGTH, close, decoder, full_pass, ids
 
 
 @pytest.fixture
@@ -171,7 +172,7 @@ def test_the_self_check_runs_once_per_machine_and_refuses_a_wrong_engine(engine,
     fake_gpu.cuda.driver += 10
     for _ in range(2):
         with pytest.raises(ParityError, match=r"layer 1, convolution.*will not serve"):
-            load(engine)
+            load(engine, "tensorrt")
 
 
 def test_cuda_fails_when_onnxruntime_would_carry_on_on_the_cpu(tiny, fake_gpu):
@@ -199,3 +200,51 @@ def test_doctor_names_clashing_wheels(monkeypatch, no_gpu):
     assert not any("clash" in line for line in doctor.diagnose()["advice"])
     monkeypatch.setattr("importlib.metadata.distributions", lambda name: [SimpleNamespace(version="1.0")])
     assert any("clash" in line and "pip uninstall" in line for line in doctor.diagnose()["advice"])
+
+
+@pytest.mark.parametrize("old", [{"attention": {"model": "in place"}}, {"rewrites": {"attentions in place": 2}}])
+def test_an_engine_whose_attention_has_lengths_is_stale_even_without_a_hash_of_its_lowering(engine, fake_gpu, old):
+    record = engine / "engines" / "rtx-sm89.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | old | {"lowering": None}))
+    with pytest.raises(BackendError, match=r"K/V lengths.*mdha build"):
+        load(engine, "tensorrt")
+    assert fake_gpu.trt.deserialised == 0 and not describe_bundle(engine)["engines"][0]["up_to_date"]
+
+
+def test_a_load_that_cannot_fit_says_so_before_it_allocates(engine, fake_gpu):
+    (needs,) = describe_bundle(engine)["device_memory"]
+    assert needs["engine"] == "rtx-sm89" and min(needs[f"{x}_mib"] for x in ("weights", "scratch", "state")) > 0
+    for free, options in [(needs["total_mib"] - 1, {"state_bytes": 2**20}), (64, {"prefix_cache_bytes": 2**26})]:
+        fake_gpu.cuda.free = free << 20
+        with pytest.raises(BackendError, match=rf"needs \d+ MiB \(weights.*scratch.*state.*has {free} MiB free"):
+            load(engine, "tensorrt", **options)
+    assert fake_gpu.cuda.allocations == fake_gpu.trt.deserialised == 0
+
+
+def test_so_does_one_on_cuda_and_auto_warns_of_it(tiny, prepare, fake_gpu, tmp_path, caplog):
+    path, fake_gpu.cuda.free = copied(tiny.path, tmp_path / "b"), 2**20
+    prepare(path, "cuda stand-in")
+    with load(path, threads=1, prefix_cache_bytes=2**20) as model:
+        assert model.backend == "cpu" and "has 1 MiB free" in model.backend_reason and not fake_gpu.cuda.allocations
+    assert "auto passes over the cuda back end" in caplog.text
+
+
+def test_compiled_kernels_are_kept_between_starts_and_a_damaged_file_is_replaced(tiny, engine, fake_gpu, tmp_path):
+    def compiled_by_a_start():
+        before = fake_gpu.trt.compiled
+        with load(engine, "tensorrt") as model:
+            assert list(tmp_path.glob("cache/kernels/*.cache"))
+            close(model.logits(ids(23)), full_pass(tiny.model, ids(23)))
+            one_slot = model.engine.pool.buffers.size / model.engine.pool.max_slots
+            assert sequence_bytes(model.engine.manifest) == pytest.approx(one_slot, rel=0.05)
+        return fake_gpu.trt.compiled - before
+
+    assert compiled_by_a_start() > 1 and compiled_by_a_start() == 0
+    next(tmp_path.glob("cache/kernels/*.cache")).write_bytes(b"damaged")
+    assert compiled_by_a_start() == 1 and compiled_by_a_start() == 0
+
+
+def test_the_log_does_not_advise_int8_to_an_int8_bundle(exported, caplog):
+    options = {"precision": "int8", "target": "tensorrt", "max_batch": 4}
+    load(exported("primer int8", lambda: decoder(width=64, layers=1), **options).path, "cpu", threads=1).close()
+    assert "without --target tensorrt" in caplog.text and "no int8 kernels" not in caplog.text

@@ -6,10 +6,11 @@ import tensorrt_rtx as trt
 import torch
 
 from mdha.runtime import load
-from mdha.runtime.backends.cuda import CudaBackend
 from mdha.runtime.bundle.files import open_bundle
-from mdha.runtime.engine.sampler import Sampler, SamplingParams
+from mdha.runtime.engine.sampler import Sampler
+from mdha.runtime.engine.settings import SamplingParams
 from mdha.runtime.graph.editing import nodes_of
+from mdha.runtime.lowering.gpu.cuda import lower_for_cuda
 from mdha.runtime.state.shortlist import Shortlist, holds
 from mdha.runtime.state.slots import Feed
 from tests.support import models
@@ -163,18 +164,17 @@ def test_log_probabilities_of_given_ids_are_gathered_on_the_device(model, wide, 
 
 
 @pytest.mark.parametrize("name", ["rotary-fp16", "alibi-bf16"])
-def test_tensorrts_attention_reads_the_cache_itself(name):
+def test_tensorrts_attention_is_fused_over_a_masked_slice_and_is_given_no_lengths(name):
     replay = replay_of(open_bundle(RELEASED / name))
     ((_, layer, inputs, _),) = [step for step in replay._steps if isinstance(step[1], trt.IAttentionInputLayer)]
-    assert inputs[1:3] == list(replay.aliases) and layer.attention.key_value_lengths is not None
-    assert not layer.attention.decomposable and ("window" in replay.inputs) == (name == "alibi-bf16")
+    assert not set(inputs) & set(replay.aliases) and layer.attention.key_value_lengths is None
+    assert layer.attention.mask is not None and not layer.attention.decomposable and "window" in replay.inputs
 
 
 @pytest.mark.parametrize("name, count", [("rotary-fp16", 1), ("rotary-fp32", 1), ("encoder-decoder-int4", 2)])
-def test_so_does_the_cuda_providers(name, count):
-    bundle, backend = open_bundle(RELEASED / name), CudaBackend.__new__(CudaBackend)
-    backend.manifest, graph = bundle.manifest, bundle.read_graph("model")
-    backend._lower(graph)
+def test_the_cuda_providers_attention_reads_the_cache_itself(name, count):
+    bundle = open_bundle(RELEASED / name)
+    lower_for_cuda(graph := bundle.read_graph("model"), 89, bundle.manifest.vocab_size)
     state = {name for spec in bundle.manifest.state for name in (spec.name, spec.output)}
     attentions = list(nodes_of(graph, "Attention"))
     assert len(attentions) == count and all({x.name for x in node.inputs[1:3]} <= state for node in attentions)

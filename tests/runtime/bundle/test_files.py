@@ -8,9 +8,9 @@ import pytest
 from mdha import BundleError, InputError
 from mdha.export import verify
 from mdha.runtime import load
-from mdha.runtime.backends import open_backend
 from mdha.runtime.bundle.checked import private_weights
 from mdha.runtime.bundle.files import open_bundle
+from mdha.runtime.loading import open_backend
 from tests.support.bundles import copied
 from tests.support.models import close, full_pass, ids
 

@@ -9,10 +9,11 @@ from tokenizers.models import WordLevel
 from mdha import InputError
 from mdha.models.train import byte_tokenizer
 from mdha.runtime import Model, load
-from mdha.runtime.backends import open_backend
 from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.engine.request import Request
-from mdha.runtime.engine.sampler import Sampler, SamplingParams
+from mdha.runtime.engine.sampler import Sampler
+from mdha.runtime.engine.settings import SamplingParams
+from mdha.runtime.loading import open_backend
 from mdha.runtime.text.detokenizer import TextStream
 from tests.support.models import VOCAB, full_pass, ids
 

@@ -10,9 +10,10 @@ import transformers
 
 from mdha import InputError
 from mdha.runtime import load
-from mdha.runtime.engine.sampler import Options, Sampler, SamplingParams
+from mdha.runtime.engine.sampler import Sampler
+from mdha.runtime.engine.settings import Options, SamplingParams
 from mdha.runtime.engine.speculation import Drafter
-from tests.export.trace.streaming import families
+from tests.export.decoder import families
 from tests.runtime.engine.test_scoring import MIXED, count_fed, expected
 from tests.support.models import VOCAB, close, full_pass, ids
 
@@ -46,7 +47,7 @@ def test_tokens_and_scores_are_transformers(exported, family):
         f"{family} for options", lambda: families.tiny(family, **layers), eos_ids=ENDS, max_length=48, max_batch=6
     )
     prompts, lengths = [ids(3 + 4 * seed, seed) for seed in range(4)], set()
-    with load(made.path, "cpu", threads=1, prefix_cache_bytes=1_000_000, speculate=True) as model:
+    with load(made.path, "cpu", threads=1, prefix_cache_bytes=1_000_000 * (family != "t5"), speculate=True) as model:
         for options in CASES:
             ours = [done.token_ids for done in model.generate_batch(prompts, 14, **options)]
             assert ours == [row for prompt in prompts for row in theirs(made.model, prompt, 14, **options)], options
@@ -150,5 +151,6 @@ def test_pythons_keywords_are_the_engines_options():
         "max_tokens",
         "logprobs",
         "echo",
+        "max_length",
     }
     assert SamplingParams.of(1, {name: getattr(SamplingParams, name) for name in Options.__annotations__})

@@ -4,7 +4,7 @@ import pytest
 from mdha import BackendError
 from mdha.plugins import native
 from mdha.runtime import load
-from mdha.runtime.engine.sampler import SamplingParams
+from mdha.runtime.engine.settings import SamplingParams
 from mdha.runtime.engine.speculation import Drafter
 from mdha.runtime.state.prefix_cache import BLOCK
 from tests.support import models
@@ -41,10 +41,10 @@ def cached_tokens(model, source, prompt):
 
 
 @pytest.mark.parametrize("shared", [1, BLOCK - 1, BLOCK, BLOCK + 1])
-def test_a_shared_prefix_is_reused_by_the_block_and_then_whole(long, on_backend, shared):
+def test_a_shared_prefix_is_reused_by_the_block(long, on_backend, shared):
     model, prefix = on_backend(long.path, prefix_cache_bytes=2**24), ids(shared)
     counts = [cached_tokens(model, long.model, [*prefix, first, 9, 9]) for first in (1, 2, 3)]
-    assert counts == [0, shared // BLOCK * BLOCK, shared]
+    assert counts == [0, shared // BLOCK * BLOCK, shared // BLOCK * BLOCK]
 
 
 def test_replays_and_extensions_reuse_everything_and_spoil_nothing(long, on_backend):
@@ -54,6 +54,16 @@ def test_replays_and_extensions_reuse_everything_and_spoil_nothing(long, on_back
     assert [cached_tokens(model, long.model, prompt + end) for end in endings] == [0, 300, 300, 300, 301, 300]
     answer = model.generate(prompt, 6).token_ids
     assert cached_tokens(model, long.model, [*prompt, *answer, 5]) == 305
+
+
+def test_a_planted_guess_is_kept_no_longer_for_having_been_right(long):
+    secret, left = ids(40, 1), []
+    for guess in (secret[:20], [*secret[:19], secret[19] ^ 1]):
+        with load(long.path, "cpu", threads=1, prefix_cache_bytes=2**24) as model:
+            used = [cached_tokens(model, long.model, prompt) for prompt in (guess, ids(30, 2), secret)]
+            assert used == [0, 0, 20 if guess == secret[:20] else 0]
+            left.append([(segment.stop, segment.size) for segment in model.engine.scheduler.cache._recent])
+    assert left[0] == left[1]
 
 
 def test_the_cache_stays_within_its_budget(long, on_backend):

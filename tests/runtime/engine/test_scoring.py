@@ -7,11 +7,11 @@ import torch
 
 from mdha import BackendError, InputError
 from mdha.runtime import Model, load
-from mdha.runtime.backends import open_backend
 from mdha.runtime.bundle.files import open_bundle
-from mdha.runtime.engine.sampler import SamplingParams
+from mdha.runtime.engine.settings import SamplingParams
+from mdha.runtime.loading import open_backend
 from mdha.runtime.state.buffers import StateBuffers
-from tests.export.trace.test_families import FAMILIES
+from tests.export.tasks.test_families import FAMILIES
 from tests.runtime.engine.test_interrupts import interrupted
 from tests.support.models import VOCAB, close, full_pass, ids
 

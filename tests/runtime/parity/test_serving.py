@@ -5,7 +5,7 @@ import pytest
 
 from mdha import ParityError
 from mdha.runtime import load
-from mdha.runtime.bundle.engine_records import DECODE, PREFILL, SHARED
+from mdha.runtime.backends.tensorrt.records import DECODE, PREFILL, SHARED
 from mdha.runtime.state.pool import Pool
 from tests.support import models
 from tests.support.bundles import RELEASED, copied

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mdha.runtime.engine.request import Request
-from mdha.runtime.engine.sampler import SamplingParams
+from mdha.runtime.engine.settings import SamplingParams
 from mdha.runtime.server.choices import Choice
 from mdha.runtime.text.detokenizer import TextStream
 from mdha.runtime.text.spelling import Spelling
@@ -60,8 +60,8 @@ def test_completions_list_the_sampled_token_beside_the_likeliest(count):
     assert max(map(len, found["top_logprobs"])) == count + 1
 
 
-def test_an_impossible_alternative_is_still_json():
+def test_an_impossible_alternative_is_left_out():
     tokenizer = pieces()
     choice = rendered(tokenizer, [5], np.where(choosing(tokenizer, [300]), 0, -np.inf), chat=True)
     (entry,) = json.loads(json.dumps(choice, allow_nan=False))["logprobs"]["content"]
-    assert [x["logprob"] for x in entry["top_logprobs"]] == [0, -9999]
+    assert [x["logprob"] for x in entry["top_logprobs"]] == [0]

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from mdha.export import export
-from tests.export.trace.streaming import families
+from tests.export.decoder import families
 from tests.runtime.server.conftest import serving
 from tests.support.tokenizers import merged_bytes
 

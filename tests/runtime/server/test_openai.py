@@ -157,7 +157,7 @@ def test_an_overlong_prompt_has_the_code_and_words_that_clients_look_for(server,
 def test_a_list_of_inputs_has_limits_as_a_whole(server, monkeypatch):
     monkeypatch.setattr("mdha.runtime.server.openai._MOST_TOKENS", 20)
     assert server.client.completions.create(model="chat", prompt="a" * 30, max_tokens=1).choices
-    for prompts, what in ((["a" * 15] * 2, "tokens"), (["a"] * 200, "inputs"), (["a" * 1_100_000] * 2, "characters")):
+    for prompts, what in ((["a" * 15] * 2, "tokens"), (["a"] * 2049, "inputs"), (["a" * 1_100_000] * 2, "characters")):
         with pytest.raises(openai.BadRequestError, match=f"{what}; send several"):
             server.client.completions.create(model="chat", prompt=prompts)
 

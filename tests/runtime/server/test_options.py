@@ -3,6 +3,7 @@
 import gc
 import json
 import tracemalloc
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -151,3 +152,14 @@ def test_bad_text_is_refused(server, fields, binary, message):
     headers = {"Inference-Header-Content-Length": str(len(head))}
     response = server.http.post("/v2/models/reader/infer", content=head + binary, headers=headers)
     assert response.status_code == 400 and message in response.text
+
+
+def test_the_models_settings_are_the_defaults_of_both_routes(server, local, monkeypatch):
+    own = {"num_beams": 2, "no_repeat_ngram_size": 1, "max_tokens": 20}
+    monkeypatch.setattr(server.registry.workers["chat"].engine, "defaults", own)
+    expected, complete = local.generate("The", **own).token_ids, partial(server.client.completions.create, model="chat")
+    assert complete(prompt="The").choices[0].token_ids == expected and len(set(expected)) == 20
+    plain = complete(prompt="The", extra_body={"num_beams": 1, "no_repeat_ngram_size": 0}, temperature=0)
+    assert plain.choices[0].token_ids == local.generate("The", 20).token_ids != expected
+    reply = server.client.chat.completions.create(model="chat", messages=[{"role": "user", "content": "a"}])
+    assert len(set(reply.choices[0].token_ids)) == reply.usage.completion_tokens == 20

@@ -9,11 +9,11 @@ import torch
 
 from mdha.runtime import load
 from mdha.runtime.backends.base import Backend
+from mdha.runtime.backends.memory import HostMemory
 from mdha.runtime.bundle.manifest import Manifest
-from mdha.runtime.state.memory import HostMemory
 from mdha.runtime.state.pool import Pool
 from mdha.runtime.state.slots import Feed
-from tests.export.trace.test_families import FAMILIES
+from tests.export.tasks.test_families import FAMILIES
 from tests.support.models import close, full_pass, ids
 
 ON_THE_CPU = pytest.mark.parametrize("backend", ["cpu", "cpu with stock kernels"])

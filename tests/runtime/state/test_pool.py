@@ -11,11 +11,11 @@ import pytest
 from mdha import BackendError, InputError
 from mdha.plugins import native
 from mdha.runtime import Model, load
-from mdha.runtime.backends import open_backend
+from mdha.runtime.backends.memory import HostMemory
 from mdha.runtime.backends.onnx import CanonicalBackend
 from mdha.runtime.bundle.files import open_bundle
+from mdha.runtime.loading import open_backend
 from mdha.runtime.state.buffers import StateBuffers
-from mdha.runtime.state.memory import HostMemory
 from mdha.runtime.state.slots import Feed
 from tests.support.models import MAX_LENGTH, close, full_pass, ids
 from tests.test_released import RELEASED

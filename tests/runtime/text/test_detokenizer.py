@@ -1,8 +1,10 @@
 import random
 
 import pytest
+from tokenizers import Tokenizer, decoders, models
 
 from mdha.runtime.text.detokenizer import TextStream
+from mdha.runtime.text.spelling import Spelling
 from mdha.runtime.text.tokenizer import ContextLengthError, Vocabulary
 from tests.support.tokenizers import merged_bytes, pieces, word_pieces
 
@@ -60,3 +62,32 @@ def test_a_huge_text_is_refused_after_a_part_of_it_and_one_that_fits_is_encoded_
         vocabulary.ids("a" * 3_000_000)
     assert sum(lengths) < 100_000
     assert vocabulary.ids("=" * 100 * 2000) == tokenizer.encode("=" * 100 * 2000).ids
+
+
+@pytest.mark.parametrize(
+    "stop, expected", [("<s>", "ab"), ("b<s>", "a"), ("<s>d", "abc"), ("<s>c<s>", "ab"), ("<s>x", None), ("s", None)]
+)
+def test_a_stop_string_may_hold_special_tokens(stop, expected):
+    tokenizer = merged_bytes()
+    answer, stream, text = tokenizer.encode("ab<s>c<s>d").ids, TextStream(tokenizer, [], [stop]), ""
+    assert stream.would_stop(answer) == (expected is not None)
+    for token in answer:
+        text += "" if stream.stopped else stream.push(token)
+    assert (text + stream.flush(), stream.stopped) == (expected or "abcd", expected is not None)
+
+
+def test_spaces_are_cleaned_up_as_transformers_does_it():
+    from transformers import PreTrainedTokenizerBase
+
+    tokenizer, draw = merged_bytes(), random.Random(0)
+    for _ in range(300):
+        text = " ".join(draw.choices(["a", ".", ",", "'", "n't", "'ve", "'s", "no", "?"], k=5))
+        stream = TextStream(tokenizer, [], (), clean_up=True)
+        ours = "".join(map(stream.push, tokenizer.encode(text).ids)) + stream.flush()
+        assert ours == PreTrainedTokenizerBase.clean_up_tokenization(None, text)
+
+
+def test_a_token_that_the_decoder_panics_on_leaves_the_others_spelt():
+    tokenizer = Tokenizer(models.BPE({" ": 0, "a": 1}, []))
+    tokenizer.decoder = decoders.Strip(" ", 1, 1)
+    assert Spelling(tokenizer).of(1, False) == b"a"

@@ -10,12 +10,12 @@ from tokenizers import Tokenizer, decoders, models
 from mdha import InputError
 from mdha.runtime import load
 from mdha.runtime.engine.request import Request
-from mdha.runtime.engine.sampler import SamplingParams
+from mdha.runtime.engine.settings import SamplingParams
 from mdha.runtime.engine.speculation import Drafter
 from mdha.runtime.text.detokenizer import TextStream
 from mdha.runtime.text.grammar import Grammars
 from mdha.runtime.text.spelling import Spelling
-from tests.support.tokenizers import merged_bytes, pieces, word_pieces
+from tests.support.tokenizers import merged_bytes, pieces, word_ends, word_pieces
 
 SCHEMA = {
     "type": "object",
@@ -60,6 +60,23 @@ def test_any_kind_of_tokenizer_gives_text_that_matches(make, context, eos):
         texts.add("".join(update.text for update in request.updates))
         assert request.updates[-1].finish_reason == "stop"
     assert len(texts) > 3 and all(re.fullmatch(pattern, text) for text in texts)
+
+
+@pytest.mark.parametrize("eos", [[], [1]])
+@pytest.mark.parametrize(
+    "schema, pattern", [({"type": "boolean"}, "true|false"), (None, r"\d{4}"), (None, "[ab]+ ?[12]"), (None, "a[b ]+")]
+)
+def test_the_space_after_a_word_end_counts_as_text(schema, pattern, eos):
+    tokenizer = word_ends()
+    size = tokenizer.get_vocab_size()
+    grammar = Grammars(Spelling(tokenizer), size, eos).compile(schema, None if schema else pattern, True)
+    for seed in range(12):
+        params, text = SamplingParams(temperature=1, seed=seed, regex=pattern), partial(TextStream, tokenizer, [], ())
+        request = Request([0], None, params, 99, frozenset(eos), text, grammar=grammar.copy())
+        while not request.done:
+            request.accept(*request.choose(np.zeros((1, size))))
+        assert request.updates[-1].finish_reason == "stop"
+        assert re.fullmatch(pattern, "".join(update.text for update in request.updates))
 
 
 def test_json_is_valid_ends_by_itself_and_cannot_be_padded(model):

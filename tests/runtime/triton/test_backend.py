@@ -184,6 +184,7 @@ def test_cancelling_frees_the_slot_and_the_place_in_the_queue(server, local):
         ("demo", {"input_ids": [999]}, "999"),
         ("demo", {"text_input": "a" * 10**5}, "maximum context length"),
         ("seq2seq", {"text_input": "a"}, "tokenizer"),
+        ("demo", {"text_input": "a", "max_tokens": 10**6, "parameters": {"timeout": 1000}}, "raise its timeout"),
         ("hasty", {"text_input": "a", "max_tokens": 10**6}, "raise request_timeout"),
     ],
 )
@@ -191,6 +192,13 @@ def test_a_bad_request_is_told_why_and_harms_no_other(server, model, body, messa
     response = server.web.post(f"/{model}/generate", json=body)
     assert response.is_error and message in response.json()["error"]
     assert server.web.post("/demo/generate", json={"text_input": "a", "max_tokens": 1}).is_success
+
+
+def test_a_request_s_own_timeout_ends_it(server):
+    with stream(server) as (client, receive):
+        client.async_stream_infer("demo", tensors(grpc, text_input="T", max_tokens=10**6), timeout=1000)
+        with pytest.raises(InferenceServerException, match="raise its timeout"):
+            receive()
 
 
 def test_an_encoder_decoder_without_a_tokenizer_gives_ids(server, bundles):

@@ -8,7 +8,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from mdha import BundleError, InputError
 from mdha.export import build
 from mdha.runtime import load
-from mdha.runtime.engine.sampler import SamplingParams
+from mdha.runtime.engine.settings import SamplingParams
 from tests.support import models
 from tests.support.bundles import copied, mdha
 
@@ -26,7 +26,7 @@ def test_a_generator_is_decoupled_and_takes_every_option(tiny, tmp_path):
     config = text_format.Parse((folder / "config.pbtxt").read_text(), ModelConfig())
     assert config.model_transaction_policy.decoupled and config.parameters["threads"].string_value == "1"
     missing = {field.name for field in fields(SamplingParams)} - {x.name for x in config.input if x.optional}
-    assert missing == {"n", "echo"}
+    assert missing == {"n", "echo", "max_length"}
     tokens = models.ids(5)
     models.close(load(folder / "1/bundle", "cpu").logits(tokens), models.full_pass(tiny.model, tokens))
 

@@ -1,0 +1,1 @@
+"""From a module to a checked program. No other code patches torch."""

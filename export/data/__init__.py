@@ -1,0 +1,1 @@
+"""What the gate and calibration feed a model."""

@@ -1,1 +1,0 @@
-"""From a PyTorch model to the canonical ONNX graph."""

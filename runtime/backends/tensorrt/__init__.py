@@ -1,0 +1,1 @@
+"""TensorRT engines: their records in a bundle, and loading and running them."""

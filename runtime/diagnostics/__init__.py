@@ -1,0 +1,1 @@
+"""What `mdha doctor`, `inspect` and `bench` find."""

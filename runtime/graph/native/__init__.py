@@ -1,1 +1,0 @@
-"""The lowering to mdha's own CPU kernels."""

@@ -1,0 +1,1 @@
+"""The lowering to mdha's own CPU kernels, and to onnxruntime's for the rest."""

@@ -1,0 +1,1 @@
+"""The lowerings for TensorRT and for onnxruntime's CUDA provider."""
