@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from .options import BundlePath, Device, app
-from .terminal import progress_bar, say
+from .progress import progress_bar
+from .terminal import say
 
 
 @app.command()

@@ -1,13 +1,13 @@
 """`mdha compare`: two bundles side by side."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from .options import Backend, Device, Json, Threads, app
-from .terminal import print_table, printable, progress_bar
+from .progress import progress_bar
+from .terminal import print_table, printable, strict_json
 
 
 @app.command()
@@ -22,13 +22,13 @@ def compare(
     threads: Threads = None,
     device: Device = 0,
 ) -> None:
-    """Compare two bundles: KL, top-1 agreement, size and speed."""
+    """Compare two bundles: KL, top-1 agreement, perplexity on your text, size and speed."""
     from mdha.export.verification.two_bundles import compare_bundles
 
     with progress_bar() as progress:
         found = compare_bundles([first, second], inputs, backend, threads, device, progress)
     if as_json:
-        print(json.dumps(found, indent=1))
+        print(strict_json(found, indent=1))
         return
     a, b = found["a"], found["b"]
     print_table([("", "A", "B", "B / A"), *(_row(name, a[name], b[name]) for name in a)])
@@ -42,8 +42,9 @@ def compare(
 
 def _row(name: str, *values: Any) -> tuple[str, ...]:
     if all(type(x) in (int, float) for x in values):
-        ratio = f"{values[1] / values[0]:.2f}" if values[0] else ""
-        cells = [*(f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in values), ratio]
+        digits = 2 * (name == "perplexity")  # Two releases may differ by a fraction of a percent.
+        ratio = f"{values[1] / values[0]:.{2 + digits}f}" if values[0] else ""
+        cells = [*(f"{x:,.{digits}f}" if x >= 100 else f"{x:.{3 + digits}g}" for x in values), ratio]
     else:
         cells = [*({None: "none", True: "yes", False: "no"}.get(x, x) for x in values), ""]
     return name.replace("_", " "), *cells

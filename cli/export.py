@@ -1,5 +1,6 @@
 """`mdha export`: a model to a verified bundle."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -7,7 +8,8 @@ import typer
 
 from .options import Heads, Json, ReportFile, Tolerances, TrustRemoteCode, app, parse_tolerances
 from .parity_report import showing_parity
-from .terminal import progress_bar, say
+from .progress import progress_bar
+from .terminal import say
 
 
 @app.command()
@@ -49,9 +51,12 @@ def export(
     report: ReportFile = None,
 ) -> None:
     """Export a model to an ONNX bundle, and check it against the model."""
+    # Python works between torch's operators, and spinning meanwhile would only burn the other cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     from mdha import export as pipeline
 
-    with showing_parity(as_json, report) as show, progress_bar() as progress:
+    if_failed = Path(f"{output.absolute()}.failed.html")
+    with showing_parity(as_json, report, if_failed) as show, progress_bar() as progress:
         show(
             pipeline.export(
                 source,

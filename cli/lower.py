@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from .options import BundlePath, app
-from .terminal import printable, progress_bar, say
+from .progress import progress_bar
+from .terminal import printable, say
 
 
 @app.command()

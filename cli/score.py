@@ -15,7 +15,8 @@ from mdha._progress import silent
 from mdha.errors import InputError, MdhaError
 
 from .options import Backend, BundlePath, Column, Device, Format, KVType, Threads, app
-from .terminal import progress_bar, say, say_backend, strict_json
+from .progress import progress_bar
+from .terminal import say, say_backend, strict_json
 
 
 @app.command()

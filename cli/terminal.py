@@ -1,46 +1,12 @@
-"""Progress on stderr, and tables on stdout."""
+"""Messages on stderr, and tables on stdout."""
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
-
-from mdha._progress import Progress
 
 if TYPE_CHECKING:
     from mdha.runtime import Model
-
-
-@contextmanager
-def progress_bar() -> Iterator[Progress]:
-    """A live bar on a terminal. In a log, one line per job and per tenth of a long job."""
-    if not sys.stderr.isatty():
-        last = ""
-
-        def log(description: str, done: int, total: int) -> None:
-            nonlocal last
-            if total >= 10 and done and done % (total // 10) == 0:
-                say(f"{description} ({done}/{total})")
-            elif total < 10 and description != last:
-                say(description)
-            last = description
-
-        yield log
-        return
-
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("Starting", total=None)
-        yield lambda text, done, total: bar.update(task, description=text, completed=done, total=total or 1)
 
 
 def say(message: str) -> None:

@@ -15,7 +15,8 @@ from mdha._folders import KeptElsewhereError, check_replaceable
 from mdha.errors import InputError
 
 from .options import Column, Format, Heads, app
-from .terminal import progress_bar, say
+from .progress import progress_bar
+from .terminal import say
 
 if TYPE_CHECKING:
     from mdha.models import Decoder

@@ -19,7 +19,8 @@ from .options import (
     parse_tolerances,
 )
 from .parity_report import showing_parity
-from .terminal import progress_bar, say
+from .progress import progress_bar
+from .terminal import say
 
 
 @app.command()

@@ -17,6 +17,7 @@ from mdha.runtime.inputs.arrays import checked, read_inputs
 from mdha.runtime.loading import open_backend
 from mdha.runtime.parity.cases import Case, array_cases, load_cases
 from mdha.runtime.parity.metrics import logit_divergences, tensor_error
+from mdha.runtime.state.shortlist import log_sum_exp
 
 from ..data.corpus import MAX_USER_TOKENS, read_sequences
 
@@ -40,26 +41,33 @@ def compare_bundles(
             for bundle in bundles
         ]
         _require_comparable(a, b)
+        scores: list[dict[str, float]] = [{}, {}]
         if a.manifest.generates:
-            example, found = None, _generators(engines, _sequences(a, b, inputs), progress)
+            example, (found, losses) = None, _generators(engines, _sequences(a, b, inputs), progress)
+            if inputs is not None and a.manifest.kind == "decoder" and len(losses):
+                scores = [{"perplexity": float(x)} for x in np.exp(losses.mean(0))]
         else:
             batches = _batches(a, b, inputs)
             example, found = batches[0], _stateless(engines, batches, progress)
         progress("Timing", 0, 0)
         speeds = time_engines(engines, example=example)
-    return found | dict(zip("ab", map(_facts, paths, engines, speeds), strict=True))
+    return found | dict(zip("ab", map(_facts, paths, engines, scores, speeds), strict=True))
 
 
-def _facts(path: Path, engine: Engine, speed: dict[str, float]) -> dict[str, Any]:
-    return {
-        "path": os.fspath(path),
-        "label": engine.manifest.label,
-        "fingerprint": engine.bundle.fingerprint,
-        "precision": engine.manifest.precision,
-        "backend": engine.backend.name,
-        "simulated": engine.backend.simulated,
-        "bytes": engine.bundle.size,
-    } | speed
+def _facts(path: Path, engine: Engine, score: dict[str, float], speed: dict[str, float]) -> dict[str, Any]:
+    return (
+        {
+            "path": os.fspath(path),
+            "label": engine.manifest.label,
+            "fingerprint": engine.bundle.fingerprint,
+            "precision": engine.manifest.precision,
+            "backend": engine.backend.name,
+            "simulated": engine.backend.simulated,
+            "bytes": engine.bundle.size,
+        }
+        | score
+        | speed
+    )
 
 
 def _require_comparable(a: Engine, b: Engine) -> None:
@@ -116,12 +124,16 @@ def _batches(a: Engine, b: Engine, inputs: Path | None) -> list[Arrays]:
 
 def _generators(
     engines: list[Engine], sequences: list[tuple[list[int], list[int] | None]], progress: Progress
-) -> dict[str, Any]:
-    rows: list[np.ndarray] = []
+) -> tuple[dict[str, Any], np.ndarray]:
+    """Also each bundle's loss [tokens, 2] on every token but a sequence's first."""
+    rows, losses = list[np.ndarray](), list[np.ndarray]()
     for done, (ids, source) in enumerate(sequences):
         progress("Running both bundles", done, len(sequences))
-        rows.append(_distributions(*(_logits(engine, ids, source) for engine in engines)))
-    return _means(rows)
+        logits = [_logits(engine, ids, source) for engine in engines]
+        rows.append(_distributions(*logits))
+        at = np.flatnonzero(np.array(ids[1:]) < logits[0].shape[1])  # A start token may have no logit.
+        losses.append(np.column_stack([log_sum_exp(x)[at, 0] - x[at, np.array(ids)[at + 1]] for x in logits]))
+    return _means(rows), np.concatenate(losses)
 
 
 def _logits(engine: Engine, ids: list[int], source: list[int] | None) -> np.ndarray:

@@ -107,6 +107,9 @@ def test_compare_gives_the_source_models_kl_and_agreement(tiny, other, tmp_path,
     (tmp_path / "my ids.txt").write_text(" ".join(map(str, ids.flatten().tolist())) + "\r\n", "utf-8-sig")
     found = compared(capsys, tiny.path, other.path, inputs=tmp_path / "my ids.txt")
     assert_figures(found, tiny.model(ids), other.model(ids))
+    for side, model in (("a", tiny.model), ("b", other.model)):
+        loss = torch.nn.functional.cross_entropy(model(ids)[:, :-1].transpose(1, 2), ids[:, 1:])
+        assert found[side]["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-4)
     assert found["positions"] == 80 and found["a"]["context"] == found["b"]["context"]
     assert found["b"]["bytes"] == sum(x.stat().st_size for x in other.path.iterdir() if x.name != "manifest.json")
 
