@@ -6,15 +6,18 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+import onnx_ir as ir
+
 from mdha._folders import check_replaceable, replacing
 from mdha._progress import Progress, silent
+from mdha._scratch import scratch_in
 from mdha.errors import InputError
 from mdha.runtime.backends.tensorrt.copies import copy_engines
-from mdha.runtime.bundle.files import Bundle, is_bundle, seal
+from mdha.runtime.bundle.files import Bundle, Draft, is_bundle, seal
 from mdha.runtime.bundle.manifest import Manifest, Precision, Target
 from mdha.runtime.inputs.preconditions import Preconditions
 from mdha.runtime.lowering.cpu.lower import missed_kernels
-from mdha.runtime.parity.cases import save_cases
+from mdha.runtime.parity.cases import Case, save_cases
 from mdha.runtime.parity.check import versions
 from mdha.runtime.parity.report import Report
 from mdha.runtime.parity.tolerances import check_overrides
@@ -23,6 +26,8 @@ from .verification.gate import check_before_rounding, run_gate
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from .tasks.task import Task
 
 MAX_BATCH = 1024
 
@@ -69,10 +74,10 @@ def export(
     check_overrides(precision, tolerances or {}, exporting=True)
     check_replaceable(Path(path), is_bundle, "an mdha bundle")
     progress("Loading the model", 0, 0)
-    from .canonical import describe_convolutions, describe_graph, write_graph
+    from .canonical import write_graphs
     from .quantization.precision import reduce_precision
+    from .room import Room
     from .tasks.select import Options, task_for
-    from .tensorrt.buildable import require_buildable
 
     options = Options(
         example_inputs,
@@ -87,17 +92,42 @@ def export(
         trust_remote_code,
         output,
     )
-    job = task_for(model, options, max_length, max_batch)
+    with replacing(Path(path), is_bundle, "an mdha bundle") as folder, scratch_in(folder):
+        room = Room(folder, Path(path), precision, target)
+        job = task_for(model, options, max_length, max_batch, progress, room.admit)
+        room.admit_task(job)
+        settings = {"source": _describe(model), "label": label or None, "tolerances": dict(tolerances or {})}
+        draft, cases = _drafted(job, folder, progress, precision=precision, target=target, **settings)
+        manifest, unrounded = draft.manifest, None
+        if precision != "fp32":
+            data = job.calibration_from(Path(calibration), manifest) if calibration else job.calibration()
+            del job  # The fp32 weights then go as soon as the graph no longer holds them.
+            unrounded = check_before_rounding(draft, cases, progress)
+            reduce_precision(draft, data, progress, built_in=not calibration)
+        manifest.notes += _missed_kernels(draft)
+        report = run_gate(draft, cases, progress, unrounded).require("; no bundle was written")
+        write_graphs(draft, progress)
+        save_cases(folder, cases)
+        manifest.parity = _summary(report)
+        bundle = seal(folder, manifest)
+        report.fingerprint, dropped = bundle.fingerprint, copy_engines(Path(path), bundle)
+    for problem in dropped:
+        _log.warning("%s, so the new bundle is without it; run `mdha build` again", problem)
+    return report
+
+
+def _drafted(job: "Task", folder: Path, progress: Progress, **settings: Any) -> tuple[Draft, list[Case]]:
+    """The fp32 graphs, and the gate's cases with the source's results. Only small files are written so far."""
+    from .canonical import describe_convolutions, describe_graph, finish_graph
+    from .tensorrt.buildable import require_buildable
+
     job.check_text()
-    progress("Tracing", 0, 0)
+    job.write_files(folder)
+    progress("Building the graph", 0, 0)
     graphs, preconditions = job.trace(), job.preconditions()
     manifest = Manifest(
         kind=job.kind,
-        source=_describe(model),
-        label=label or None,
         config=job.config,
-        precision=precision,
-        target=target,
         limits=job.limits,
         graphs={name: graph.spec for name, graph in graphs.items()},
         preconditions=preconditions.spec if preconditions else None,
@@ -108,35 +138,22 @@ def export(
         image=job.image,
         independent_rows=job.independent_rows,
         reference=job.reference,
-        tolerances=dict(tolerances or {}),
         tools=versions("torch", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu"),
+        **settings,
     )
-    with replacing(Path(path), is_bundle, "an mdha bundle") as folder:
-        progress("Writing the graph", 0, 0)
-        for graph in graphs.values():
-            describe_graph(graph.model, manifest)
-            write_graph(graph.model, folder / graph.spec.file)
-        if target == "tensorrt":
-            require_buildable(Bundle(folder, manifest), [graph.model for graph in graphs.values()])
-        manifest.notes = [*job.notes, describe_convolutions([graph.model for graph in graphs.values()])]
-        cases, unrounded = job.record(job.cases(), progress), None
-        if preconditions is not None:
-            write_graph(preconditions.model, folder / preconditions.spec.file, one_file=True)
-            job.check_preconditions(Preconditions(Bundle(folder, manifest)).check, cases)
-        if precision != "fp32":
-            unrounded = check_before_rounding(Bundle(folder, manifest), cases, progress)
-            data = job.calibration_from(Path(calibration), manifest) if calibration else job.calibration()
-            reduce_precision(Bundle(folder, manifest), data, progress, built_in=not calibration)
-        manifest.notes += _missed_kernels(Bundle(folder, manifest))
-        report = run_gate(Bundle(folder, manifest), cases, progress, unrounded).require("; no bundle was written")
-        save_cases(folder, cases)
-        job.write_files(folder)
-        manifest.parity = _summary(report)
-        bundle = seal(folder, manifest)
-        report.fingerprint, dropped = bundle.fingerprint, copy_engines(Path(path), bundle)
-    for problem in dropped:
-        _log.warning("%s, so the new bundle is without it; run `mdha build` again", problem)
-    return report
+    draft = Draft(folder, manifest, models={name: graph.model for name, graph in graphs.items()})
+    for model in draft.models.values():
+        describe_graph(model, manifest)
+        finish_graph(model)
+    if manifest.target == "tensorrt":
+        require_buildable(draft, draft.models.values())
+    manifest.notes = [*job.notes, describe_convolutions(list(draft.models.values()))]
+    cases = job.record(job.cases(), progress)
+    if preconditions is not None:
+        finish_graph(preconditions.model)
+        ir.save(preconditions.model, folder / preconditions.spec.file)
+        job.check_preconditions(Preconditions(draft).check, cases)
+    return draft, cases
 
 
 def _check_options(precision: str, target: str, max_length: Any, max_batch: Any, calibration: Any, task: Any) -> None:

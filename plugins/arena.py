@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 _PANEL, _LANES, _LINE = 64, 16, 64
+_CODES_AT_ONCE = 2**21
 
 
 class Matrix(NamedTuple):
@@ -77,7 +78,10 @@ class Arena:
             groups = target.reshape(panels, matrix.groups, -1)
             _pack(read_scales(), groups[..., :middle].view(scale_type))
             codes = groups[..., middle:].view(np.uint32).reshape(panels, matrix.groups, words, _PANEL)
-            _pack(_in_fours(read(), matrix).reshape(matrix.groups, words, -1), codes)
+            whole, step = read(), max(1, _CODES_AT_ONCE // (inputs * _PANEL))
+            for first in range(0, panels, step):
+                fours = _in_fours(whole[:, first * _PANEL : (first + step) * _PANEL], matrix)
+                _pack(fours.reshape(matrix.groups, words, -1), codes[first : first + step])
 
         self._reserve(panels * matrix.groups * (middle + words * 4 * _PANEL), fill)
         return matrix
@@ -93,6 +97,8 @@ class Arena:
         with suppress(OSError):  # A kernel without transparent huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
         data = np.frombuffer(memory, np.uint8)
+        # The largest go first, so that their unpacked copies are gone before most of the arena is in use.
+        self._fills.sort(key=lambda entry: entry[0].stop - entry[0].start)
         while self._fills:
             place, fill = self._fills.pop()
             fill(data[place])
@@ -108,7 +114,7 @@ def _pack(matrix: np.ndarray, panels: np.ndarray) -> None:
 
 def _in_fours(codes: np.ndarray, matrix: Matrix) -> np.ndarray:
     """One 32-bit word for each column and each 4 inputs, or with 4 bits 8 inputs."""
-    middle, columns = 1 << (matrix.bits - 1), matrix.columns
+    middle, columns = 1 << (matrix.bits - 1), codes.shape[1]
     unsigned: np.ndarray = (codes.view(np.uint8) ^ middle) & (2 * middle - 1)
     if matrix.groups * matrix.padded_group > matrix.inputs:
         padded, inputs = np.full((matrix.groups, matrix.padded_group, columns), middle, np.uint8), np.arange(len(codes))

@@ -19,6 +19,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
 from mdha.errors import InputError
+from mdha.models.spilling import cloner, spilled
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -75,9 +76,10 @@ def _widened(part: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def fresh_copy(module: Module, own_weights: bool = False) -> Module:
     """A copy for one call, since some modules cache masks on their first. It shares the parameters unless told."""
+    clone = cloner()
 
     def tensor(x: Tensor) -> Tensor:
-        return x if isinstance(x, nn.Parameter) and not own_weights else _like(x, x.detach().clone())
+        return x if isinstance(x, nn.Parameter) and not own_weights else _like(x, clone(x))
 
     copied: Module = _Copier(tensor, set()).module(module)
     return copied
@@ -90,8 +92,9 @@ def _like(old: Tensor, values: Tensor) -> Tensor:
 def _in_fp32_on_cpu(x: Tensor, shared: bool) -> Tensor:
     dtype = torch.float32 if x.is_floating_point() else x.dtype
     if shared and isinstance(x, nn.Parameter) and x.is_cpu and x.dtype == dtype and not x.is_inference():
+        x.data = spilled(x.data)
         return x
-    return _like(x, x.detach().to("cpu", dtype, copy=True))
+    return _like(x, spilled(x.detach().to("cpu", dtype, copy=True)))
 
 
 class _Unwrapped(nn.Module):

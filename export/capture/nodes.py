@@ -47,7 +47,20 @@ def call(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
     args, kwargs = arguments(node, values)
     # Strides at other lengths may not allow the view that the trace could take.
     target: Any = aten.reshape.default if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
+    if target is aten.scaled_dot_product_attention.default and len(args) > 3 and _is_causal(args[3]):
+        args = (*args[:3], None, *(args[4:5] or [0.0]), True)  # The kernel then skips the half that is masked.
     return target(*args, **kwargs)
+
+
+def _is_causal(mask: Any) -> bool:
+    if (
+        type(mask) is not Tensor
+        or mask.dtype != torch.bool
+        or mask.dim() < 2
+        or not 256 < mask.shape[-1] == mask.shape[-2]
+    ):
+        return False
+    return mask.numel() == mask.shape[-1] ** 2 and torch.equal(mask, torch.ones_like(mask).tril_())
 
 
 def indices_of(node: fx.Node) -> list[tuple[fx.Node, int, int]]:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mdha.runtime.graph.editing import Builder, add_weight
 
-from .calibration import Moments
 from .gptq import Format, round_matrix
+from .moments import Moments
 
 _STRENGTHS = (0.0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9)
 _TRIED_OUTPUTS = 128
@@ -40,7 +40,7 @@ def input_scale(peaks: Tensor, format: Format, normed: bool) -> Tensor:
 
 def searched_smoothing(weight: Tensor, moments: Moments, format: Format, normed: bool) -> Tensor:
     """SmoothQuant's divisors (Xiao et al. 2023), at the strength that gives this product the least error."""
-    x, peaks, columns = moments.sample, moments.peaks, weight.abs().amax(0)
+    x, peaks, columns = moments.sample, moments.peaks, weight.amax(0).maximum(-weight.amin(0))
     # A channel that calibration hardly woke must not be made to fill the range.
     floored, columns = peaks + 0.2 * peaks.median() + 1e-12, columns + 0.05 * columns.median() + 1e-12
     weight = weight[:: -(-len(weight) // _TRIED_OUTPUTS)]

@@ -1,121 +1,53 @@
 """Running the fp32 graph on calibration data: activation statistics, and the cost of changed weights."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import torch
-from torch import Tensor
 
+from mdha._progress import Progress, silent
+from mdha._scratch import spilled
 from mdha.errors import InputError
 from mdha.runtime.backends.base import Arrays, Bindings
-from mdha.runtime.backends.onnx import CanonicalBackend
 from mdha.runtime.bundle.files import Bundle
-from mdha.runtime.parity.cases import Case
+from mdha.runtime.parity.cases import Case, shares_done
 from mdha.runtime.parity.metrics import logit_divergences, logit_errors, squared_error, tensor_error
+from mdha.runtime.parity.parts import CanonicalPart, Part, Tape, as_inputs, each_part, parts_of
 from mdha.runtime.state.pool import Pool
+
+from .moments import Moments
 
 _BROKEN = 1e9  # The loss of a result that is not finite: past any budget, yet still a number to rank by.
 
 Key = tuple[str, str]
 """A graph's name, and a tensor's name in it."""
-Edit = Callable[[str, ir.Model], None]
 
-_COVARIANCE_CHANNELS = 4096  # Above this the matrix costs too much memory, and only its diagonal is kept.
-_SAMPLE_ROWS = 256
 _BRIEF_TOKENS = 96
 _WORST_SHARE = 0.01
 
 
-class Moments:
-    """Of one tensor's channels: mean, covariance or only variance, range, and an even sample of its rows."""
+class _Watched(CanonicalPart):
+    """Shows every result to `watch`."""
 
-    def __init__(self, size: int, covariance: bool) -> None:
-        self.mean, self.sample = torch.zeros(size), torch.zeros(0, size)
-        self.divisors: Tensor | None = None
-        """What `divide` was given."""
-        self._rows, self._stride = 0, 1
-        self._scatter = torch.zeros((size, size) if covariance and size <= _COVARIANCE_CHANNELS else size)
-        self._low, self._high = torch.full([size], torch.inf), torch.full([size], -torch.inf)
-
-    def widen(self, x: Tensor) -> None:
-        self._low, self._high = self._low.minimum(x.amin(0)), self._high.maximum(x.amax(0))
-
-    def add(self, x: Tensor) -> None:
-        self.widen(x)
-        self.sample = torch.cat([self.sample, x[-self._rows % self._stride :: self._stride]])
-        while len(self.sample) > _SAMPLE_ROWS:
-            self.sample, self._stride = self.sample[::2].clone(), 2 * self._stride
-        mean, rows = x.mean(0), self._rows + len(x)
-        between = (mean - self.mean) * (self._rows * len(x) / rows) ** 0.5
-        deviations = torch.cat([x - mean, between[None]])
-        if self._scatter.dim() == 2:
-            self._scatter.addmm_(deviations.T, deviations)
-        else:
-            self._scatter += deviations.square().sum(0)
-        self._rows, self.mean = rows, self.mean + (mean - self.mean) * len(x) / rows
-
-    def subtract(self, shift: Tensor) -> None:
-        self.mean, self.sample, self._low, self._high = (x - shift for x in self._values)
-
-    def divide(self, divisors: Tensor) -> None:
-        self.mean, self.sample, self._low, self._high = (x / divisors for x in self._values)
-        self._scatter /= torch.outer(divisors, divisors) if self._scatter.dim() == 2 else divisors**2
-        self.divisors = divisors
-
-    @property
-    def _values(self) -> tuple[Tensor, ...]:
-        return self.mean, self.sample, self._low, self._high
-
-    @property
-    def variance(self) -> Tensor:
-        return (self._scatter.diag() if self._scatter.dim() == 2 else self._scatter) / self._rows
-
-    @property
-    def peaks(self) -> Tensor:
-        return self._high.maximum(-self._low)
-
-    @property
-    def hessian(self) -> Tensor | None:
-        """The mean of x x^T, if it was kept, with noise as strong as the model's own median channel.
-
-        Other text wakes other channels, so this much damping loses less on it than GPTQ's usual 1%.
-        """
-        if self._scatter.dim() == 1:
-            return None
-        products = self._scatter / self._rows + torch.outer(self.mean, self.mean)
-        squares = 1.0 if self.divisors is None else self.divisors**2
-        own = products.diag() * squares
-        products.diagonal().add_((own.median() + 1e-4 * own.mean() + 1e-12) / squares)
-        return products
-
-
-class _Watched(CanonicalBackend):
-    """Shows every result to `watch`. The weights that `weights` names are fed from there, on each run."""
-
-    def __init__(
-        self, bundle: Bundle, probes: Collection[str], weights: dict[Key, np.ndarray], edit: Edit | None = None
-    ) -> None:
-        self.weights, self._edit = weights, edit
+    def __init__(self, part: Part, threads: int | None = None) -> None:
         self.watch: Callable[[str, dict[str, np.ndarray]], None] = lambda graph, outputs: None
-        super().__init__(bundle, probes=probes)
+        self.fed: dict[Key, np.ndarray] = {}
+        """The weights that are inputs of the graph."""
+        super().__init__(part, threads)
 
-    def _session(self, graph: str, model: ir.Model, options: object) -> object:
-        if self._edit:
-            self._edit(graph, model)
-        for name in (name for owner, name in self.weights if owner == graph):
-            value = model.graph.initializers.pop(name)
-            value.const_value = None
-            model.graph.inputs.append(value)
-        return super()._session(graph, model, options)
+    def close(self) -> None:
+        self.fed = {}
+        super().close()
 
     def run(self, graph: str, arrays: Arrays, state: Bindings | None = None) -> dict[str, np.ndarray]:
-        fed = {name: weight for (owner, name), weight in self.weights.items() if owner == graph}
+        fed = {name: weight for (owner, name), weight in self.fed.items() if owner == graph}
         outputs = super().run(graph, {**arrays, **fed}, state)
         self.watch(graph, outputs)
         return outputs
@@ -135,9 +67,9 @@ class _Watched(CanonicalBackend):
 
 
 def activation_statistics(
-    bundle: Bundle, data: list[Case], rare: list[Case], inputs: Collection[Key], covariances: bool
-) -> dict[Key, Moments]:
-    """The `rare` cases set only the ranges, as they are no sample of what the model reads."""
+    bundle: Bundle, data: list[Case], rare: list[Case], inputs: Collection[Key], covariances: bool, progress: Progress
+) -> Iterator[dict[Key, Moments]]:
+    """For a few layers at a time. The `rare` cases set only the ranges, being no sample of what the model reads."""
     found: dict[Key, Moments] = {}
 
     def watch(case: Case, graph: str, outputs: dict[str, np.ndarray]) -> None:
@@ -149,21 +81,28 @@ def activation_statistics(
                     found[graph, name] = Moments(size, covariances)
                 take(found[graph, name], torch.tensor(values).reshape(-1, size))
 
-    _watch(bundle, data + rare, inputs, watch)
-    for (_, name), moments in found.items():
-        if not moments.variance.isfinite().all():
-            raise InputError(f"{name} is not finite or overflows fp32 when squared; fix the model, or export in fp32")
-    return found
+    for _ in _watch(bundle, data + rare, inputs, watch, partial(progress, "Calibrating and rounding weights")):
+        for (_, name), moments in found.items():
+            if not moments.variance.isfinite().all():
+                raise InputError(
+                    f"{name} is not finite or overflows fp32 when squared; fix the model, or export in fp32"
+                )
+        yield found
+        found = {}
 
 
-def activation_peaks(bundle: Bundle, data: list[Case], tensors: Collection[Key]) -> dict[Key, float]:
+def activation_peaks(
+    bundle: Bundle, data: list[Case], tensors: Collection[Key], progress: Progress
+) -> dict[Key, float]:
     found: dict[Key, float] = {}
 
     def watch(case: Case, graph: str, outputs: dict[str, np.ndarray]) -> None:
         for name, values in outputs.items():
-            found[graph, name] = max(found.get((graph, name), 0.0), float(np.abs(values).max(initial=0)))
+            peak = np.maximum(values.max(initial=0), -values.min(initial=0)) if values.dtype.kind == "f" else 0
+            found[graph, name] = max(found.get((graph, name), 0.0), float(peak))
 
-    _watch(bundle, data, tensors, watch)
+    for _ in _watch(bundle, data, tensors, watch, partial(progress, "Measuring the range of activations")):
+        pass
     return found
 
 
@@ -172,13 +111,18 @@ def _watch(
     data: list[Case],
     tensors: Collection[Key],
     watch: Callable[[Case, str, dict[str, np.ndarray]], None],
-) -> None:
-    with closing(_Watched(bundle, sorted({name for _, name in tensors}), {})) as backend:
-        for case in data:
+    progress: Callable[[int, int], None],
+) -> Iterator[None]:
+    """Pauses after each part, once its weights are released."""
+    for backend in each_part(_Watched, parts_of(bundle, sorted({name for _, name in tensors}))):
+        for done, case in zip(shares_done(data), data, strict=True):
+            progress(backend.part.done(done), 1000)
             backend.watch = partial(watch, case)
             backend.watch("model", case.inputs)
             for _ in backend.outputs(case):
                 pass
+        backend.close()
+        yield
 
 
 class Loss(NamedTuple):
@@ -188,38 +132,68 @@ class Loss(NamedTuple):
     """The mean square of the error, as the gate scales it, at the worst positions. The very worst alone is noise."""
 
 
+Weights = Mapping[Key, Callable[[], np.ndarray]]
+"""Each is made when a part of the graph needs it."""
+
+
 class Trial:
-    """Measures how far the model's outputs move when some weights are replaced. `edit` changes the graphs first."""
+    """Measures how far the model's outputs move when some of the weights named in `keys` are replaced."""
 
-    def __init__(
-        self, bundle: Bundle, data: list[Case], weights: dict[Key, np.ndarray], edit: Edit | None = None
-    ) -> None:
-        self._weights, self._backend = weights, _Watched(bundle, (), weights, edit)
-        self._generates = bundle.manifest.generates
+    def __init__(self, bundle: Bundle, data: list[Case], keys: Collection[Key], progress: Progress = silent) -> None:
+        self._data, self._progress, self._generates = data, progress, bundle.manifest.generates
         self._distributions = self._generates or bundle.manifest.classifies
-        self._full, self._brief = (
-            [(case, list(self._outputs(case))) for case in cases] for cases in (data, [_shortened(data[0])])
-        )
+        self._parts = [(part, _as_inputs(part, keys)) for part in parts_of(bundle)]
+        self._expected: dict[bool, list[np.ndarray]] = {}
 
-    def _outputs(self, case: Case) -> Iterator[np.ndarray]:
-        return (x for x in self._backend.outputs(case) if x.dtype.kind == "f")
+    def loss(self, replaced: Weights) -> Loss:
+        return self._losses([replaced], False, "Measuring the loss from rounding")[0]
 
-    def loss(self, replaced: dict[Key, np.ndarray], brief: bool = False) -> Loss:
-        """`brief` is for ranking. It takes only the start of the data, and all of that as `worst`, which adds up."""
-        self._backend.weights = self._weights | replaced
+    def costs(self, variants: Sequence[Weights]) -> list[Loss]:
+        """For ranking. It takes only the start of the data, and all of that as `worst`, which adds up."""
+        return self._losses(variants, True, "Measuring which weights are sensitive") if variants else []
+
+    def _losses(self, variants: Sequence[Weights], brief: bool, stage: str) -> list[Loss]:
+        """Up to the first part that it changes, a variant shares the original's tape."""
+        cases, losses = [_shortened(self._data[0])] if brief else self._data, []
+        wanted, variants = len(variants), [{}, *variants] if brief or brief not in self._expected else variants
+        tapes: dict[int, Tape] = {}
+        for part, stored in self._parts:
+            own, shared = cache(lambda key, stored=stored: stored[key].numpy()), tapes.get(0, [])
+            with closing(_Watched(part)) as backend:
+                for index, variant in enumerate(variants):
+                    self._progress(stage, part.done(index / len(variants)), 1000)
+                    if index and part.gives and index not in tapes and not variant.keys() & stored.keys():
+                        continue
+                    backend.fed = {}  # The last variant's weights go first.
+                    backend.fed = {key: variant[key]() if key in variant else own(key) for key in stored}
+                    backend.reads, backend.writes = tapes.get(index, shared), []
+                    outputs = (x for case in cases for x in backend.outputs(case) if x.dtype.kind == "f")
+                    if part.gives:
+                        deque(outputs, maxlen=0)
+                        tapes[index] = backend.writes
+                    elif brief not in self._expected:
+                        self._expected[brief] = list(map(spilled, outputs))
+                    else:
+                        losses.append(self._loss(self._expected[brief], outputs, brief))
+        return losses[-wanted:]
+
+    def _loss(self, expected: list[np.ndarray], outputs: Iterator[np.ndarray], brief: bool) -> Loss:
         means, errors = list[float](), list[float]()
-        for case, expected in self._brief if brief else self._full:
-            for theirs, ours in zip(expected, self._outputs(case), strict=True):
-                means.extend(logit_divergences(theirs, ours) if self._distributions else [squared_error(theirs, ours)])
-                errors.extend(logit_errors(theirs, ours) if self._generates else [tensor_error(theirs, ours)])
+        for theirs, ours in zip(expected, outputs, strict=True):
+            means.extend(logit_divergences(theirs, ours) if self._distributions else [squared_error(theirs, ours)])
+            errors.extend(logit_errors(theirs, ours) if self._generates else [tensor_error(theirs, ours)])
         if not means:
             return Loss(0.0, 0.0)
         mean, squares = (np.fmin(x, _BROKEN) for x in (means, np.square(errors)))
         worst = squares if brief else np.sort(squares)[-math.ceil(_WORST_SHARE * len(squares)) :]
         return Loss(float(mean.mean()), float(worst.mean()))
 
-    def close(self) -> None:
-        self._backend.close()
+
+def _as_inputs(part: Part, keys: Collection[Key]) -> dict[Key, ir.TensorProtocol]:
+    by_graph = {
+        graph: as_inputs(model, [x for owner, x in keys if owner == graph]) for graph, model in part.models.items()
+    }
+    return {(graph, name): tensor for graph, stored in by_graph.items() for name, tensor in stored.items()}
 
 
 def _shortened(case: Case) -> Case:

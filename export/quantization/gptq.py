@@ -3,14 +3,16 @@
 Zero points are zero and scales positive, as TensorRT needs. Every scale is exact in fp16, so it can be kept so.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 _RANGES = {"int4": (-8, 7), "int8": (-127, 127), "fp8": (-448, 448)}
 _INT4_CLIPPING = (1.03, 0.97, 0.91, 0.85)
+_AT_ONCE = 2**25  # Weights. Outputs do not affect each other, so a large head goes in pieces.
 _RUN = 32  # Inputs rounded between two updates of the rest, where a scale covers them all.
 
 
@@ -52,13 +54,15 @@ class Rounded:
     """[outputs, groups]."""
 
     def restored(self) -> Tensor:
-        return (self.codes.float().unflatten(1, (self.scales.shape[1], -1)) * self.scales[..., None]).flatten(1)
+        return self.codes.float().unflatten(1, (self.scales.shape[1], -1)).mul_(self.scales[..., None]).flatten(1)
 
 
-def round_matrix(weight: Tensor, format: Format, hessian: Tensor | None = None) -> Rounded:
-    """With the `hessian` of its inputs it is the product that stays close, and not each weight."""
-    if hessian is not None and (rounded := _compensated(weight, format, hessian)):
-        return rounded
+def round_matrix(weight: Tensor, format: Format, hessians: Sequence[Tensor] = ()) -> Rounded:
+    """With the diagonal blocks of its inputs' Hessian it is the product that stays close, and not each weight."""
+    plans = [plan for hessian in hessians if (plan := _plan(hessian, format))]
+    if plans and len(plans) == len(hessians):
+        parts = [_compensated(rows, format, plans) for rows in weight.split(max(_AT_ONCE // weight.shape[1], 1))]
+        return Rounded(format, torch.cat([x.codes for x in parts]), torch.cat([x.scales for x in parts]))
     codes, scales = [], []
     for part in weight.split(256):
         groups = part.contiguous().unflatten(1, (-1, format.group or weight.shape[1]))
@@ -75,13 +79,18 @@ def _in_fp16(scales: Tensor) -> Tensor:
     return scales.clamp(2**-24, 65504).half().float()
 
 
-def _compensated(weight: Tensor, format: Format, hessian: Tensor) -> Rounded | None:
-    """GPTQ (Frantar et al. 2022): rounds the strongest inputs first, and lets the others absorb their error.
+class _Plan(NamedTuple):
+    """With hessian = U D U^T, the loss is the sum of each input's rounding error squared, times its entry in D."""
 
-    A group's scale is chosen when its turn comes, by rounding the group with each option. With
-    hessian = U D U^T, the loss is the sum of each input's rounding error squared, times its entry in D.
-    """
-    size, strengths = format.group or _RUN, hessian.diag().view(-1, format.group or 1)
+    groups: Tensor
+    order: Tensor
+    """Of the groups and of the inputs: the strongest first."""
+    feedback: Tensor
+    costs: list[float]
+
+
+def _plan(hessian: Tensor, format: Format) -> _Plan | None:
+    strengths = hessian.diag().view(-1, format.group or 1)
     groups = strengths.mean(1).argsort(descending=True)
     order = (strengths[groups].argsort(1, descending=True) + groups[:, None] * strengths.shape[1]).flatten()
     backwards = order.flip(0)
@@ -89,23 +98,39 @@ def _compensated(weight: Tensor, format: Format, hessian: Tensor) -> Rounded | N
     if failed:
         return None
     factor = factor.flip(0, 1)
-    feedback, costs = (factor / factor.diag()).T.float(), (factor.diag() / factor.diag().max()).square().tolist()
+    diagonal = factor.diag()
+    return _Plan(groups, order, factor.div_(diagonal).T.float(), (diagonal / diagonal.max()).square().tolist())
+
+
+def _compensated(weight: Tensor, format: Format, plans: list[_Plan]) -> Rounded:
+    """GPTQ (Frantar et al. 2022): rounds the strongest inputs first, and lets their block absorb their error."""
+    whole = None if format.group else format.scales(weight, 1)
+    blocks = weight.split([len(plan.order) for plan in plans], 1)
+    codes, scales = zip(
+        *(_round_block(x, format, plan, whole) for x, plan in zip(blocks, plans, strict=True)), strict=True
+    )
+    return Rounded(format, torch.cat(codes, 1), torch.cat(scales, 1) if whole is None else whole.T)
+
+
+def _round_block(weight: Tensor, format: Format, plan: _Plan, whole: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A group's scale is chosen when its turn comes, by rounding the group with each option."""
+    size, (groups, order, feedback, costs) = format.group or _RUN, plan
     errors = weight.T[order].contiguous()  # A row holds its weights until it is rounded.
-    options, codes, scales = format.scales(errors, 0), torch.empty_like(errors), []
+    codes, scales = torch.empty_like(errors), []
     for start in range(0, len(errors), size):
         run = slice(start, start + size)
         within = feedback[run, run].contiguous()
         wanted = errors[run] + torch.linalg.solve_triangular(
             within, feedback[run, :start] @ errors[:start], upper=False
         )
-        options = format.scales(wanted, 0) if format.group else options
+        options = format.scales(wanted, 0) if whole is None else whole
         tried, losses = _round_run(wanted, within, costs[run], format, options)
         best = losses.argmin(0)[None]
         codes[run] = tried.gather(1, best.expand(len(wanted), 1, -1))[:, 0]
         scales.append(options.gather(0, best)[0])
         errors[run] -= codes[run] * scales[-1]
-    by_group = torch.stack(scales)[groups.argsort()] if format.group else options
-    return Rounded(format, format.stored(codes[order.argsort()].T), by_group.T)
+    by_group = torch.stack(scales)[groups.argsort()] if whole is None else whole
+    return format.stored(codes[order.argsort()].T), by_group.T
 
 
 def _round_run(

@@ -8,6 +8,7 @@ narrows.
 import numpy as np
 import onnx_ir as ir
 
+from mdha._scratch import spilled
 from mdha.runtime.graph.composites import DOMAIN
 from mdha.runtime.graph.editing import Builder, add_weight, append, array_of, inputs_of, made_by
 
@@ -98,7 +99,8 @@ class HalfPrecision:
 
     def _peak(self, value: ir.Value) -> float:
         if value.is_initializer() or made_by(value, "Constant"):
-            return float(np.abs(array_of(value)).max(initial=0))
+            values = array_of(value)
+            return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
         # A mask is made to fit fp16, though without the usual room.
         is_mask = (node := value.producer()) is not None and node.op_type == "Mask"
         return 0.0 if is_mask else self._measured.get(value.name or "", 0.0)
@@ -132,7 +134,7 @@ class HalfPrecision:
     def _made(self, value: ir.Value, dtype: ir.DataType, before: ir.Node) -> ir.Value:
         name, producer = f"{value.name}.{dtype.short_name()}", value.producer()
         if value.is_initializer():
-            return add_weight(self._graph, name, array_of(value).astype(dtype.numpy()))
+            return add_weight(self._graph, name, spilled(array_of(value).astype(dtype.numpy())))
         op = Builder()
         if producer is not None and _is_weight(value):
             inputs = [self._as(x, dtype, before) if x.dtype == _FLOAT else x for x in inputs_of(producer)]

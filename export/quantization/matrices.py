@@ -8,6 +8,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from mdha._scratch import spilled
 from mdha.runtime.bundle.manifest import StageSpec
 from mdha.runtime.graph.editing import Builder, add_weight, array_of, attributes_of, inputs_of, nodes_of, only_consumer
 from mdha.runtime.parity.bans import set_apart
@@ -50,8 +51,8 @@ class Matrix:
         return math.prod(self._shape)
 
     def weight(self) -> Tensor:
-        """[outputs, inputs]."""
-        stored = torch.tensor(array_of(self.value))
+        """[outputs, inputs]. It may be the stored tensor itself."""
+        stored = torch.from_numpy(np.require(array_of(self.value), requirements="W"))
         return stored if self.by_row else stored.T
 
     def stored(self, weight: Tensor) -> np.ndarray:
@@ -68,7 +69,7 @@ def split_gemms(model: ir.Model) -> None:
             if settings.get("transB") and len(weight.consumers()) > 1:
                 weight = op("Transpose", weight, perm=[1, 0])
             elif settings.get("transB"):
-                weight = add_weight(model.graph, f"{weight.name}.T", np.ascontiguousarray(array_of(weight).T))
+                weight = add_weight(model.graph, f"{weight.name}.T", spilled(np.ascontiguousarray(array_of(weight).T)))
             product = op("MatMul", x, weight)
             op.replace(node, [op("Add", product, *bias) if bias else product])
 

@@ -1,28 +1,29 @@
 """Turning the fp32 graphs of an unfinished bundle into another precision."""
 
+import gc
 import math
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from mdha._progress import Progress
-from mdha.runtime.bundle.files import Bundle
+from mdha.runtime.bundle.files import Draft
+from mdha.runtime.bundle.manifest import Manifest
 from mdha.runtime.graph.composites import lift
-from mdha.runtime.graph.editing import read_graph, tidy
+from mdha.runtime.graph.editing import tidy
 from mdha.runtime.lowering.gpu.accumulation import sum_in_fp32
 from mdha.runtime.parity.cases import Case
 from mdha.runtime.parity.tolerances import tolerances_for
 
-from ..canonical import write_graph
+from ..canonical import finish_graph
 from ..data.edges import RARE
 from .calibration import Loss, activation_peaks, activation_statistics
 from .formats import Scheme
 from .half_precision import HalfPrecision, floats_of
-from .matrices import find_matrices, split_gemms
-from .quantize import quantize
+from .matrices import Matrix, find_matrices, split_gemms
+from .quantize import Quantizer
 from .sampling import longest_case, sampled_cases
 from .smoothing import condition_inputs
 
@@ -30,10 +31,11 @@ from .smoothing import condition_inputs
 _BUDGET_SHARES = {"int8": 0.4, "fp8": 0.4, "int4": 0.6}
 # Of the tolerance for the error, which the gate applies to the single worst position. In fp8 that one stands out more.
 _WORST_SHARES = {"int8": 0.6, "fp8": 0.4}
+_MOST_SAMPLED_IN_FP32 = 2**28
 
 
-def reduce_precision(bundle: Bundle, data: list[Case], progress: Progress, built_in: bool = True) -> None:
-    """Rewrites the graph files, and brings the manifest's state types and notes up to date.
+def reduce_precision(bundle: Draft, data: list[Case], progress: Progress, built_in: bool = True) -> None:
+    """Replaces the draft's graphs, and brings the manifest's state types and notes up to date.
 
     `built_in` says that `data` is ours and not the user's, so a decoder may add text of its own.
     """
@@ -43,36 +45,66 @@ def reduce_precision(bundle: Bundle, data: list[Case], progress: Progress, built
     held = max(1, len(usual) // 5) if scheme.rounds_weights else 0
     held_out, seen = usual[:held], usual[held:] or usual
     if built_in and scheme.compensates and manifest.kind == "decoder":
-        sampled = sampled_cases(bundle, progress)
+        sampled = sampled_cases(_for_sampling(bundle, progress), progress)
         # The samples take the place of half of the running text.
         held_out, seen = held_out + sampled[:1], seen[::-2] + sampled[1:]
     if scheme.rounds_activations:
         seen = seen + longest_case(seen, manifest.limits.max_length or 0)
-    progress("Calibrating", 0, 0)
+    progress("Finding the weight matrices", 0, 0)
     with _editing(bundle) as models:
-        for model in models.values():
-            split_gemms(model)
-        matrices = find_matrices(models)
+        matrices = _matrices(models)
+        quantizer = Quantizer(bundle, models, matrices, scheme) if scheme.rounds_weights else None
         inputs = {matrix.input for matrix in matrices if matrix.input}
-        moments = activation_statistics(bundle, seen, rare, inputs, scheme.compensates)
-        condition_inputs(matrices, moments, scheme, {stage.name for stage in manifest.stages})
-    if scheme.rounds_weights:
-        share, limits = _BUDGET_SHARES[manifest.precision], tolerances_for(manifest.precision, manifest.tolerances)
-        # One scale for all of a product's inputs hurts a few positions far more than the rest.
-        worst = _WORST_SHARES[manifest.precision] * limits.error if scheme.rounds_activations else math.inf
-        budget = Loss(share * limits.kl, worst**2)
-        with _editing(bundle) as models:
-            manifest.notes += quantize(bundle, find_matrices(models), moments, held_out, budget, progress)
-    del moments
+        for moments in activation_statistics(bundle, seen, rare, inputs, scheme.compensates, progress):
+            condition_inputs(matrices, moments, scheme, {stage.name for stage in manifest.stages})
+            if quantizer:
+                quantizer.round(moments)
+            moments.clear()
+        if quantizer:
+            quantizer.round()
+            manifest.notes += quantizer.widen(held_out, _budget(manifest, scheme), progress)
+            quantizer.write()
+    del matrices, quantizer, models
     if scheme.float_bytes == 2:
-        _halve(bundle, data, ir.DataType.BFLOAT16 if manifest.precision == "bf16" else ir.DataType.FLOAT16)
+        _halve(bundle, data, ir.DataType.BFLOAT16 if manifest.precision == "bf16" else ir.DataType.FLOAT16, progress)
+    gc.collect()  # Graphs are cycles, and the old ones hold the fp32 weights.
 
 
-def _halve(bundle: Bundle, data: list[Case], dtype: ir.DataType) -> None:
+def _matrices(models: dict[str, ir.Model]) -> list[Matrix]:
+    for model in models.values():
+        split_gemms(model)
+    return find_matrices(models)
+
+
+def _budget(manifest: Manifest, scheme: Scheme) -> Loss:
+    limits = tolerances_for(manifest.precision, manifest.tolerances)
+    # One scale for all of a product's inputs hurts a few positions far more than the rest.
+    worst = _WORST_SHARES[manifest.precision] * limits.error if scheme.rounds_activations else math.inf
+    return Loss(_BUDGET_SHARES[manifest.precision] * limits.kl, worst**2)
+
+
+def _for_sampling(bundle: Draft, progress: Progress) -> Draft:
+    """Sampling needs all the layers at once, so a large model does it in plain int8."""
+    weights = (value.const_value for value in bundle.models["model"].graph.initializers.values())
+    if sum(x.size for x in weights if x) <= _MOST_SAMPLED_IN_FP32:
+        return bundle
+    progress("Rounding a copy to sample from", 0, 0)
+    copy = replace(
+        bundle, manifest=bundle.manifest.model_copy(update={"precision": "int8"}), models=dict(bundle.models)
+    )
+    with _editing(copy) as models:
+        quantizer = Quantizer(copy, models, _matrices(models), Scheme("int8", "cpu"))
+        quantizer.round()
+        quantizer.write()
+    return copy
+
+
+def _halve(bundle: Draft, data: list[Case], dtype: ir.DataType, progress: Progress) -> None:
     manifest = bundle.manifest
     with _editing(bundle) as models:
         tensors = {(name, value.name or "") for name, model in models.items() for value in floats_of(model)}
-        peaks = activation_peaks(bundle, data, tensors) if dtype == ir.DataType.FLOAT16 else {}
+        peaks = activation_peaks(bundle, data, tensors, progress) if dtype == ir.DataType.FLOAT16 else {}
+        progress("Narrowing the weights", 0, 0)
         state, stages = ({spec.name for spec in specs} for specs in (manifest.state, manifest.stages))
         for graph, model in models.items():
             own = {name: peak for (owner, name), peak in peaks.items() if owner == graph}
@@ -86,16 +118,13 @@ def _halve(bundle: Bundle, data: list[Case], dtype: ir.DataType) -> None:
 
 
 @contextmanager
-def _editing(bundle: Bundle) -> Iterator[dict[str, ir.Model]]:
-    """The graphs with their blocks lifted. The files stay as they were until the block ends."""
-    files = {name: spec.file for name, spec in bundle.manifest.graphs.items()}
-    models = {name: read_graph(bundle.path / file) for name, file in files.items()}
+def _editing(bundle: Draft) -> Iterator[dict[str, ir.Model]]:
+    """Copies of the graphs with their blocks lifted, which take their places when the block ends."""
+    models = {name: bundle.stored_graph(name) for name in bundle.models}
     for model in models.values():
         lift(model)
     yield models
-    with tempfile.TemporaryDirectory(dir=bundle.path) as work:
-        for name, model in models.items():
-            tidy(model)
-            write_graph(model, Path(work) / files[name])
-        for file in Path(work).iterdir():
-            file.replace(bundle.path / file.name)
+    for model in models.values():
+        tidy(model)
+        finish_graph(model)
+    bundle.models.update(models)

@@ -4,8 +4,8 @@ import copy
 import math
 import re
 from collections import Counter, defaultdict
-from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -13,18 +13,22 @@ import onnx_ir as ir
 import torch
 
 from mdha._progress import Progress
-from mdha.runtime.bundle.files import Bundle
-from mdha.runtime.graph.editing import Builder, add_weight, array_of, inputs_of, values_of
+from mdha._scratch import spilled
+from mdha.runtime.bundle.files import Draft
+from mdha.runtime.graph.editing import Builder, add_weight, inputs_of, values_of
 from mdha.runtime.graph.tables import dequantise_last
 from mdha.runtime.parity.cases import Case
 
+from ..canonical import finish_graph
 from .activations import InputRounding, input_scale, searched_smoothing
-from .calibration import Key, Loss, Moments, Trial
+from .calibration import Key, Loss, Trial, Weights
 from .formats import Scheme
-from .gptq import Format, Rounded, round_matrix
+from .gptq import Format, round_matrix
 from .matrices import Matrix, first_layer
+from .moments import Moments
 
 _LEAST = 1e-12
+_CODE_TYPES = {"int4": np.int8, "int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn}
 # Every later layer amplifies the first one's error, above all after an unusual first token, which a mean hardly shows.
 # So int4 and rounded inputs spare it, where it holds no more than this share of the weights.
 _MOST_SPARED = 1 / 16
@@ -33,66 +37,91 @@ _LONGEST_STRIDE = Loss(math.inf, 1.3)  # A worst case does not shrink in proport
 
 @dataclass
 class _Choice:
-    weights: Rounded
+    format: Format
+    codes: np.ndarray
+    scales: np.ndarray
+    """Both as the graph stores them."""
     input: InputRounding | None
     wider: list[Format]
 
 
-def quantize(
-    bundle: Bundle,
-    matrices: list[Matrix],
-    moments: dict[Key, Moments],
-    held_out: list[Case],
-    budget: Loss,
-    progress: Progress,
-) -> list[str]:
-    """Widens the matrices that cost the most quality per byte until the loss is within `budget`."""
-    scheme, chosen = Scheme(bundle.manifest.precision, bundle.manifest.target), dict[Matrix, _Choice]()
+class Quantizer:
+    """Rounds the matrices of `models`, lifted copies of the graphs of `draft`, as calibration reaches them."""
 
-    def choose(matrix: Matrix, formats: list[Format]) -> None:
-        chosen.pop(matrix, None)
+    def __init__(self, draft: Draft, models: dict[str, ir.Model], matrices: list[Matrix], scheme: Scheme) -> None:
+        self._draft, self._models, self._matrices, self._scheme = draft, models, matrices, scheme
+        self._chosen, self._waiting = dict[Matrix, _Choice](), list(matrices)
+        self._spared = first_layer(matrices, draft.manifest.stages) if scheme.compensates else []
+        if sum(x.size for x in self._spared) > _MOST_SPARED * sum(x.size for x in matrices if not x.lookups):
+            self._spared = []
+
+    def round(self, moments: dict[Key, Moments] | None = None) -> None:
+        """The matrices whose inputs these are. Without any, all that are left."""
+        for matrix in [x for x in self._waiting if moments is None or x.input in moments]:
+            self._waiting.remove(matrix)
+            spared = self._scheme.precision if matrix in self._spared else None
+            formats = [x for x in self._scheme.formats(matrix) if x.kind != spared]
+            self._choose(matrix, formats, moments[matrix.input] if moments and matrix.input else None)
+
+    def _choose(self, matrix: Matrix, formats: list[Format], moments: Moments | None = None) -> None:
+        """Only the narrowest format needs the moments."""
+        self._chosen.pop(matrix, None)
         if formats:
-            chosen[matrix] = _choice(matrix, formats, moments.get(matrix.input) if matrix.input else None, scheme)
+            self._chosen[matrix] = _choice(matrix, formats, moments, self._scheme)
 
-    def extra_bytes(matrix: Matrix) -> float:
-        choice = chosen[matrix]
-        return matrix.size * (
-            (choice.wider[0].bytes if choice.wider else scheme.float_bytes) - choice.weights.format.bytes
-        )
-
-    spared = first_layer(matrices, bundle.manifest.stages) if scheme.compensates else []
-    if sum(x.size for x in spared) > _MOST_SPARED * sum(x.size for x in matrices if not x.lookups):
-        spared = []
-    for done, matrix in enumerate(matrices):
-        progress("Rounding weights", done, len(matrices))
-        choose(matrix, [x for x in scheme.formats(matrix) if x.kind != scheme.precision or matrix not in spared])
-    costs: dict[Matrix, np.ndarray] = {}
-    widened: list[Matrix] = []
-    with closing(_trial(bundle, held_out, chosen)) as trial:
+    def widen(self, held_out: list[Case], budget: Loss, progress: Progress) -> list[str]:
+        """Widens the matrices that cost the most quality per byte until the loss is within `budget`. Returns notes."""
+        chosen, costs, widened = self._chosen, dict[Matrix, np.ndarray](), list[Matrix]()
+        trial = self._trial(held_out, progress)
         while True:
             loss = trial.loss(_replaced(chosen))
             used = np.divide(loss, np.maximum(budget, _LEAST))
             if used.max() <= 1 or not chosen:
                 break
             unmeasured = [matrix for matrix in chosen if matrix not in costs]
-            for done, matrix in enumerate(unmeasured):
-                progress("Measuring which weights are sensitive", done, len(unmeasured))
-                costs[matrix] = np.maximum(trial.loss(_replaced({matrix: chosen[matrix]}), brief=True), _LEAST)
-            sizes = {matrix: extra_bytes(matrix) for matrix in costs}
+            found = trial.costs([_replaced({matrix: chosen[matrix]}) for matrix in unmeasured])
+            costs |= {matrix: np.maximum(cost, _LEAST) for matrix, cost in zip(unmeasured, found, strict=True)}
+            sizes = {matrix: self._extra_bytes(matrix) for matrix in costs}
             for matrix in _costliest(costs, np.minimum(used, _LONGEST_STRIDE), sizes):
                 del costs[matrix]
-                choose(matrix, chosen[matrix].wider)
+                self._choose(matrix, chosen[matrix].wider)
                 widened.append(matrix)
 
-    notes = _notes(matrices, chosen, widened, scheme)
-    notes[0] += f"; loss on held-out calibration data {loss.mean:.2g}, budget {budget.mean:.2g}"
-    if spared:
-        notes.append(f"the first layer is kept wider than {scheme.precision}")
-    if math.isfinite(budget.worst):
-        notes[0] += f"; at its worst positions {loss.worst**0.5:.2g}, budget {budget.worst**0.5:.2g}"
-    for matrix, choice in chosen.items():
-        _write(matrix, choice, half_scales=scheme.precision == "int4" and scheme.float_bytes == 4)
-    return notes
+        notes = _notes(self._matrices, chosen, widened, self._scheme)
+        notes[0] += f"; loss on held-out calibration data {loss.mean:.2g}, budget {budget.mean:.2g}"
+        if self._spared:
+            notes.append(f"the first layer is kept wider than {self._scheme.precision}")
+        if math.isfinite(budget.worst):
+            notes[0] += f"; at its worst positions {loss.worst**0.5:.2g}, budget {budget.worst**0.5:.2g}"
+        return notes
+
+    def write(self) -> None:
+        for matrix in (matrix for matrix in self._matrices if matrix in self._chosen):
+            _write(matrix, self._chosen[matrix])
+
+    def _extra_bytes(self, matrix: Matrix) -> float:
+        choice = self._chosen[matrix]
+        return matrix.size * (
+            (choice.wider[0].bytes if choice.wider else self._scheme.float_bytes) - choice.format.bytes
+        )
+
+    def _trial(self, data: list[Case], progress: Progress) -> Trial:
+        """In its graph, each product that may round its input has a switch for that."""
+        models = {name: model.clone() for name, model in self._models.items()}
+        values = {name: values_of(model) for name, model in models.items()}
+        for matrix, choice in self._chosen.items():
+            if choice.input:
+                graph, product = (
+                    models[matrix.graph].graph,
+                    values[matrix.graph][matrix.products[0].outputs[0].name or ""].producer(),
+                )
+                assert product is not None
+                op, x, switch = Builder(), inputs_of(product)[0], add_weight(graph, _switch(matrix)[1], np.array(False))
+                product.replace_input_with(0, op("Where", switch, choice.input.write(op, graph, x, matrix.name), x))
+                op.insert_before(product, f"{product.name}/input")
+        for model in models.values():
+            finish_graph(model)
+        return Trial(replace(self._draft, models=models), data, _replaced(self._chosen).keys(), progress)
 
 
 def _costliest(costs: dict[Matrix, np.ndarray], used: np.ndarray, extra_bytes: dict[Matrix, float]) -> list[Matrix]:
@@ -117,50 +146,45 @@ def _choice(matrix: Matrix, formats: list[Format], moments: Moments | None, sche
             moments, weight = copy.deepcopy(moments), weight * divisors
             moments.divide(divisors)
         rounding = InputRounding(format, float(input_scale(moments.peaks, format, normed)), divisors)
-    compensated = moments is not None and (format.kind == "int4" or scheme.rounds_activations)
-    return _Choice(
-        round_matrix(weight, format, moments.hessian if moments and compensated else None), rounding, formats[1:]
-    )
+    compensated = format.kind == "int4" or scheme.rounds_activations
+    rounded = round_matrix(weight, format, moments.hessians() if moments and compensated else ())
+    del weight
+    codes = matrix.stored(rounded.codes.view(torch.uint8)).view(_CODE_TYPES[format.kind])
+    scales = matrix.stored(rounded.scales) if format.group else rounded.scales[:, 0].contiguous().numpy()
+    if (
+        scheme.precision == "int4" and scheme.float_bytes == 4
+    ):  # In fp32, its many scales would be a fifth of its bytes.
+        scales = scales.astype(np.float16)
+    codes = codes.astype(ml_dtypes.int4) if format.kind == "int4" else codes
+    return _Choice(format, spilled(codes), spilled(scales), rounding, formats[1:])
 
 
-def _trial(bundle: Bundle, data: list[Case], chosen: dict[Matrix, _Choice]) -> Trial:
-    """In its graph, each product that may round its input has a switch for that."""
-    fed = {(matrix.graph, matrix.name): array_of(matrix.value) for matrix in chosen}
-    roundings = {matrix: choice.input for matrix, choice in chosen.items() if choice.input}
-
-    def add_switches(graph: str, model: ir.Model) -> None:
-        values = values_of(model)
-        for matrix in (matrix for matrix in roundings if matrix.graph == graph):
-            op, product = Builder(), values[matrix.products[0].outputs[0].name or ""].producer()
-            assert product is not None
-            x, switch = inputs_of(product)[0], add_weight(model.graph, _switch(matrix)[1], np.array(False))
-            product.replace_input_with(
-                0, op("Where", switch, roundings[matrix].write(op, model.graph, x, matrix.name), x)
-            )
-            op.insert_before(product, f"{product.name}/input")
-
-    return Trial(bundle, data, fed | {_switch(matrix): np.array(False) for matrix in roundings}, add_switches)
+def _restored(matrix: Matrix, choice: _Choice) -> np.ndarray:
+    """As the graph stores the weight."""
+    values, axis = choice.codes.astype(np.float32), int(matrix.by_row)
+    scales = choice.scales if choice.format.group else np.expand_dims(choice.scales, axis)
+    groups = values.reshape(*values.shape[:axis], scales.shape[axis], -1, *values.shape[axis + 1 :])
+    groups *= np.expand_dims(scales.astype(np.float32), axis + 1)
+    return values
 
 
 def _switch(matrix: Matrix) -> Key:
     return matrix.graph, f"{matrix.name}.rounds_input"
 
 
-def _replaced(chosen: dict[Matrix, _Choice]) -> dict[Key, np.ndarray]:
-    weights = {
-        (matrix.graph, matrix.name): matrix.stored(choice.weights.restored()) for matrix, choice in chosen.items()
-    }
-    return weights | {_switch(matrix): np.array(True) for matrix, choice in chosen.items() if choice.input}
+def _replaced(chosen: dict[Matrix, _Choice]) -> Weights:
+    weights = {(matrix.graph, matrix.name): partial(_restored, matrix, choice) for matrix, choice in chosen.items()}
+    return weights | {_switch(matrix): partial(np.array, True) for matrix, choice in chosen.items() if choice.input}
 
 
 def _notes(matrices: list[Matrix], chosen: dict[Matrix, _Choice], widened: list[Matrix], scheme: Scheme) -> list[str]:
     def names(which: list[Matrix]) -> str:
         return _by_layer([matrix.name.removesuffix(".weight") for matrix in matrices if matrix in which])
 
-    counts = Counter(chosen[matrix].weights.format.kind if matrix in chosen else "float" for matrix in matrices)
+    counts = Counter(chosen[matrix].format.kind if matrix in chosen else "float" for matrix in matrices)
     notes = ["weight matrices: " + (", ".join(f"{count} in {name}" for name, count in counts.items()) or "none found")]
     if total := sum(matrix.size for matrix in matrices if not matrix.lookups):
-        narrow = [x for x, choice in chosen.items() if choice.weights.format.kind == scheme.precision and not x.lookups]
+        narrow = [x for x, choice in chosen.items() if choice.format.kind == scheme.precision and not x.lookups]
         share = sum(matrix.size for matrix in narrow) / total
         inputs = ", and so are their inputs" * scheme.rounds_activations
         notes.append(f"{share:.0%} of the weights outside lookup tables are in {scheme.precision}{inputs}")
@@ -183,17 +207,15 @@ def _by_layer(names: list[str]) -> str:
     )
 
 
-def _write(matrix: Matrix, choice: _Choice, half_scales: bool) -> None:
+def _write(matrix: Matrix, choice: _Choice) -> None:
     """W -> DequantizeLinear(codes, scales), once for each use, as TensorRT fuses it into its one reader.
 
-    In fp32, int4's many scales would be a fifth of its bytes. `half_scales` stores them in fp16, behind a Cast.
+    Scales in fp16 stand behind a Cast.
     """
-    graph, rounded = matrix.value.graph, choice.weights
+    graph, group, half_scales = matrix.value.graph, choice.format.group, choice.scales.dtype == np.float16
     assert graph is not None
-    group = rounded.format.group
-    codes = add_weight(graph, f"{matrix.name}.codes", _stored_codes(matrix, rounded))
-    factors = matrix.stored(rounded.scales) if group else rounded.scales[:, 0].contiguous().numpy()
-    scales = add_weight(graph, f"{matrix.name}.scales", factors.astype(np.float16) if half_scales else factors)
+    codes = add_weight(graph, f"{matrix.name}.codes", choice.codes)
+    scales = add_weight(graph, f"{matrix.name}.scales", choice.scales)
     layout = {"axis": int(matrix.by_row), "block_size": group} if group else {"axis": 1 - matrix.by_row}
     for node, index in matrix.value.uses():
         op = Builder()
@@ -206,10 +228,3 @@ def _write(matrix: Matrix, choice: _Choice, half_scales: bool) -> None:
         op, (product,) = Builder(), matrix.products
         product.replace_input_with(0, choice.input.write(op, graph, inputs_of(product)[0], matrix.name))
         op.insert_before(product, f"{product.name}/input")
-
-
-def _stored_codes(matrix: Matrix, rounded: Rounded) -> np.ndarray:
-    if rounded.format.kind == "fp8":
-        return matrix.stored(rounded.codes.view(torch.uint8)).view(ml_dtypes.float8_e4m3fn)
-    codes = matrix.stored(rounded.codes)
-    return codes.astype(ml_dtypes.int4) if rounded.format.kind == "int4" else codes

@@ -30,7 +30,7 @@ def longest_case(data: list[Case], max_length: int) -> list[Case]:
 
 
 def sampled_cases(bundle: Bundle, progress: Progress) -> list[Case]:
-    """Seeded samples from the fp32 graph, each after a random first token. They are as varied as what it has learnt."""
+    """Seeded samples from the model, each after a random first token. They are as varied as what it has learnt."""
     limits = bundle.manifest.limits
     assert limits.max_length
     length, size = min(_LENGTH, limits.max_length), bundle.manifest.vocab_size

@@ -10,9 +10,10 @@ from torch import Tensor
 from mdha.runtime.graph.editing import add_weight, append, array_of, inputs_of, only_consumer
 
 from .activations import searched_smoothing
-from .calibration import Key, Moments
+from .calibration import Key
 from .formats import Scheme
 from .matrices import Matrix
+from .moments import Moments
 
 
 def condition_inputs(
@@ -55,20 +56,25 @@ def _divisors(group: list[Matrix], moments: Moments, scheme: Scheme) -> Tensor |
     formats = scheme.formats(group[0]) if scheme.rounds_weights else []
     if not formats or (formats[0].kind == "fp8" and not scheme.rounds_activations):
         return None
-    weight = torch.cat([matrix.weight() for matrix in group])
+    weight = torch.cat([matrix.weight() for matrix in group]) if group[1:] else group[0].weight()
     if scheme.rounds_activations:
         return searched_smoothing(weight, moments, formats[0], normed=True)
-    inputs, columns = (moments.variance + moments.mean**2).sqrt(), weight.square().mean(0).sqrt()
-    if formats[0].kind == "int4" and (hessian := moments.hessian) is not None:
+    inputs, columns = (moments.variance + moments.mean**2).sqrt(), weight.norm(dim=0) / len(weight) ** 0.5
+    if formats[0].kind == "int4":
         # What the other channels predict of one, they also make up for. Only the rest of it counts.
-        factor, failed = torch.linalg.cholesky_ex(hessian.double())
-        inputs = inputs if failed else torch.cholesky_inverse(factor).diag().rsqrt().float()
+        factors = [torch.linalg.cholesky_ex(hessian.double()) for hessian in moments.hessians()]
+        if factors and not any(failed for _, failed in factors):
+            inputs = torch.cat([torch.cholesky_inverse(factor).diag().rsqrt().float() for factor, _ in factors])
     ratio = (inputs + 0.05 * inputs.median() + 1e-12) / (columns + 0.05 * columns.median() + 1e-12)
     return (ratio / ratio.median()).sqrt().clamp(1 / 16, 16)
 
 
 def _scale_columns(matrix: Matrix, scale: Tensor) -> None:
-    matrix.value.const_value = ir.tensor(matrix.stored(matrix.weight() * scale), name=matrix.name)
+    tensor, factors = matrix.value.const_value, (scale if matrix.by_row else scale[:, None]).numpy()
+    assert tensor is not None
+    matrix.value.const_value = ir.LazyTensor(
+        lambda: ir.tensor(tensor.numpy() * factors), tensor.dtype, tensor.shape, name=matrix.name
+    )
     for node in matrix.lookups:
         append(node, "Mul", add_weight(_graph(node), f"{matrix.name}.unscale", (1 / scale).numpy()))
 

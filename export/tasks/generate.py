@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mdha._progress import Progress, silent
 from mdha.errors import InputError, ParityError
 from mdha.models.text import Text
 from mdha.runtime.bundle.manifest import Limits, Manifest, Reference, StageSpec, StateSpec, TextSettings
@@ -61,11 +62,14 @@ class Generator:
 
 
 class GenerateTask(Task):
-    def __init__(self, model: Generator, max_length: int | None, max_batch: int) -> None:
+    def __init__(self, model: Generator, max_length: int | None, max_batch: int, progress: Progress = silent) -> None:
+        progress("Finding the ids and the logits", 0, 0)
         signature = Signature(model.module, model.example, model.output)
         wanted = length_limit(max_length, model.max_length or max(max_length or 0, DEFAULT_MAX_LENGTH))
         if not model.ours:
+            progress("Looking for state between calls", 0, 0)
             refuse_hidden_state(signature.module, _calls(signature, wanted))
+        progress("Tracing, and deriving the cache", 0, 0)
         lengths = derive_for_all_lengths(signature, wanted)
         length = length_limit(max_length, lengths.derived.terms.limit) if max_length else lengths.derived.terms.limit
         size, chunk, sizes = len(lengths.derived.logits), min(length, MAX_CHUNK), _input_sizes(signature)
@@ -100,9 +104,10 @@ class GenerateTask(Task):
         if signature.paired and model.start_id is None:
             self.notes.append(f"decoding starts from id {start}, the first of the example's target")
         self.notes += [f"a sequence is refused if {cause}" for cause in dict.fromkeys(self._preconditions.causes)]
+        progress("Looking for rare ids", 0, 0)
         self._cases = self._cases_for(lengths, [Vocabulary(n, length, self._text.tokenizer) for n in sizes])
         if not model.ours:
-            self._audit(lengths)
+            self._audit(lengths, progress)
 
     def _cases_for(self, lengths: Lengths, vocabularies: list[Vocabulary]) -> GeneratorCases:
         signature, derived, (targets, *sources) = self._signature, lengths.derived, vocabularies
@@ -140,7 +145,7 @@ class GenerateTask(Task):
             self.text.start_id if self.text else None,
         )
 
-    def _audit(self, lengths: Lengths) -> None:
+    def _audit(self, lengths: Lengths, progress: Progress) -> None:
         signature, cases = self._signature, self._cases
 
         def inputs(rows: list[Any]) -> dict[str, Tensor]:
@@ -156,7 +161,8 @@ class GenerateTask(Task):
         rows["for rare ids"] = cases.edges.rare_ids(cases.targets)[: min(cases.targets.max_length, 64)]
         try:
             audit = Audit(signature.module, call, inputs(traced), lengths.traces)
-            for what, ids in rows.items():
+            for done, (what, ids) in enumerate(rows.items()):
+                progress("Auditing the trace", done, len(rows))
                 audit.check(inputs([*cases.mended(ids, source)]), what)
         except Hidden as hidden:
             raise refused_by(str(hidden), hidden.place) from None

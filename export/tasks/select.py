@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mdha._progress import Progress, silent
 from mdha.errors import InputError
 from mdha.models.checkpoint import Architecture
 from mdha.models.decoder import LanguageModel
@@ -50,8 +51,15 @@ class Options:
     output: str | None = None
 
 
-def task_for(source: Any, options: Options, max_length: int | None, max_batch: int) -> Task:
-    """An option that does not apply to the model is an error."""
+def task_for(
+    source: Any,
+    options: Options,
+    max_length: int | None,
+    max_batch: int,
+    progress: Progress = silent,
+    admit: Callable[[nn.Module], None] | None = None,
+) -> Task:
+    """An option that does not apply to the model is an error. `admit` sees the module before it is copied."""
     model, pretrained, notes = source, None, list[str]()
     unmerged: nn.Module | None = None
     used = {"task", "weights", "example_inputs", *["trust_remote_code"] * (options.tokenizer is not None)}
@@ -60,7 +68,7 @@ def task_for(source: Any, options: Options, max_length: int | None, max_batch: i
         options = replace(options, example_inputs=options.example_inputs or example)
     elif is_pretrained(source):
         pretrained = open_pretrained(
-            source, trust_remote_code=options.trust_remote_code, own_tokenizer=options.tokenizer is None
+            source, trust_remote_code=options.trust_remote_code, own_tokenizer=options.tokenizer is None, admit=admit
         )
         as_ours = pretrained.kind == "image_classifier" and options.example_inputs is None
         model, used = imported(pretrained) if as_ours else pretrained.module, used | {"trust_remote_code"}
@@ -70,6 +78,8 @@ def task_for(source: Any, options: Options, max_length: int | None, max_batch: i
         model, used = load_model(source, heads=options.heads), used | {"heads"}
     if not isinstance(model, nn.Module):
         raise InputError(f"expected a torch module or a SOURCE, not {type(model).__name__}")
+    if admit:
+        admit(model)
     ours = model is not source and not is_factory(source)
     if options.weights is not None:
         model, ours = model if ours else fresh_copy(model, own_weights=True), True
@@ -87,7 +97,7 @@ def task_for(source: Any, options: Options, max_length: int | None, max_batch: i
     make: Callable[[], Task]
     if generator := _generator(model, pretrained, options):
         generator.unmerged = unmerged
-        kind, make = "a model that generates", partial(GenerateTask, generator, max_length, max_batch)
+        kind, make = "a model that generates", partial(GenerateTask, generator, max_length, max_batch, progress)
         used |= {*_TEXT, "reference", "output"}
     elif options.example_inputs is not None:
         kind, used = "a stateless module (task='generate' makes it a generator)", used | {"dynamic_axes"}
@@ -102,6 +112,8 @@ def task_for(source: Any, options: Options, max_length: int | None, max_batch: i
     given = [x.name for x in fields(options) if x.name not in used and getattr(options, x.name) is not x.default]
     if given:
         raise InputError(f"{given[0]} does not apply to {kind}; leave it out")
+    if not generator:
+        progress("Tracing", 0, 0)
     task = make()
     if max_length is not None and task.limits.max_length is None:
         raise InputError("max_length does not apply, as no axis of this model's inputs is a length; leave it out")

@@ -20,7 +20,7 @@ from mdha.runtime.bundle.manifest import (
     StateSpec,
     TextSettings,
 )
-from mdha.runtime.parity.cases import Case, Results
+from mdha.runtime.parity.cases import Case, Results, shares_done
 
 from ..stateless.to_onnx import Traced
 
@@ -84,8 +84,8 @@ class Task(ABC):
         """Adds the tokenizer and the like to a bundle."""
 
     def record(self, cases: list[Case], progress: Progress) -> list[Case]:
-        for done, case in enumerate(cases):
-            progress("Running the source model", done, len(cases))
+        for done, case in zip(shares_done(cases), cases, strict=True):
+            progress("Running the source model", round(1000 * done), 1000)
             case.expected["source"] = self.run(case)
         return cases
 

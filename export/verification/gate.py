@@ -8,30 +8,37 @@ from pathlib import Path
 from typing import Any
 
 from mdha._progress import Progress, silent
+from mdha._scratch import release_memory, scratch_in
 from mdha.errors import InputError
 from mdha.runtime.backends.base import Backend
+from mdha.runtime.backends.cpu import CpuBackend
 from mdha.runtime.backends.tensorrt.records import check_engines
 from mdha.runtime.bundle.files import Bundle, open_bundle
 from mdha.runtime.loading import open_backend
+from mdha.runtime.lowering.cpu.packed import is_simulated
 from mdha.runtime.parity.cases import Case, Results, load_cases
-from mdha.runtime.parity.check import check, new_report
+from mdha.runtime.parity.check import check, check_in_parts, new_report
+from mdha.runtime.parity.parts import CanonicalPart, CpuPart
 from mdha.runtime.parity.report import BEFORE_ROUNDING, Report
 from mdha.runtime.parity.self_check import remember
 from mdha.runtime.parity.tolerances import before_rounding, check_overrides, tolerances_of
 from mdha.runtime.text.tokenizer import open_tokenizer
 
+from .rounding import measure_rounding
+
 _FOR_MEANS = "text"  # This case steadies the means that judge rounding. It takes no path that the others miss.
+
+
+class _BeforeRounding(CanonicalPart):
+    name = BEFORE_ROUNDING
 
 
 def check_before_rounding(bundle: Bundle, cases: list[Case], progress: Progress = silent) -> Report:
     """Holds a graph that is still in fp32 to fp32's tolerances, or raises. Rounding would hide a small fault."""
-    from mdha.runtime.backends.onnx import CanonicalBackend
-
     manifest = bundle.manifest.model_copy(update={"precision": "fp32", "tolerances": {}})
     report = new_report(manifest, asdict(before_rounding(tolerances_of(bundle.manifest, {}))))
-    with closing(CanonicalBackend(replace(bundle, manifest=manifest), probes=_stages(bundle))) as backend:
-        backend.name = BEFORE_ROUNDING
-        check(backend, [case for case in cases if case.name != _FOR_MEANS], report, progress)
+    chosen = [case for case in cases if case.name != _FOR_MEANS]
+    check_in_parts(_BeforeRounding, replace(bundle, manifest=manifest), chosen, report, progress, _stages(bundle))
     return report.require(
         "; no bundle was written (if the model is this sensitive in fp32, raise the tolerance unrounded)"
     )
@@ -42,8 +49,6 @@ def run_gate(bundle: Bundle, cases: list[Case], progress: Progress = silent, unr
 
     The report opens with the measurements of `unrounded`.
     """
-    from mdha.runtime.backends.cpu import CpuBackend
-
     report = new_report(bundle.manifest)
     report.measurements += unrounded.measurements if unrounded else []
     results = _check_canonical(bundle, cases, report, None, progress)
@@ -51,11 +56,14 @@ def run_gate(bundle: Bundle, cases: list[Case], progress: Progress = silent, unr
         for case, result in zip(cases, results, strict=True):
             case.expected["canonical"] = result
         if bundle.manifest.target == "tensorrt" and report.passed:
-            from .rounding import measure_rounding
-
             bundle.manifest.rounding = measure_rounding(bundle, cases, progress)
             report.tolerances = new_report(bundle.manifest).tolerances
-    _check(CpuBackend(bundle), bundle, cases, report, progress)
+    if is_simulated(bundle.read_graph("model")):
+        check_in_parts(CpuPart, bundle, cases, report, progress)
+    else:
+        progress("Packing the weights", 0, 0)
+        release_memory()
+        _check(CpuBackend(bundle), bundle, cases, report, progress)
     return report
 
 
@@ -66,10 +74,7 @@ def _stages(bundle: Bundle) -> list[str]:
 def _check_canonical(
     bundle: Bundle, cases: list[Case], report: Report, threads: int | None, progress: Progress
 ) -> list[Results]:
-    from mdha.runtime.backends.onnx import CanonicalBackend
-
-    with closing(CanonicalBackend(bundle, threads, _stages(bundle))) as backend:
-        return check(backend, cases, report, progress)
+    return check_in_parts(CanonicalPart, bundle, cases, report, progress, _stages(bundle), threads)
 
 
 def _check(backend: Backend, bundle: Bundle, cases: list[Case], report: Report, progress: Progress) -> None:
@@ -78,8 +83,6 @@ def _check(backend: Backend, bundle: Bundle, cases: list[Case], report: Report, 
     with closing(backend):
         check(backend, cases, report, progress)
     if backend.name == "cpu" and report.departure is not None and not located:
-        from mdha.runtime.backends.cpu import CpuBackend
-
         closer = new_report(bundle.manifest, report.tolerances)
         with closing(CpuBackend(bundle, probes=_stages(bundle))) as probed:
             check(probed, cases, closer)
@@ -112,7 +115,10 @@ def verify(
     given = {"example_inputs": example_inputs, "reference": reference, "weights": weights}
     idle = [name for name, value in given.items() if value is not None] + ["trust_remote_code"] * trust_remote_code
     if source is not None:
-        opened, cases = _from_source(opened, source, inputs, given | {"trust_remote_code": trust_remote_code}, progress)
+        with scratch_in(None):
+            opened, cases = _from_source(
+                opened, source, inputs, given | {"trust_remote_code": trust_remote_code}, progress
+            )
     elif inputs is not None:
         raise InputError("--inputs needs --source, the model that computes the reference for them")
     elif idle:
@@ -151,7 +157,7 @@ def _from_source(
         options.dynamic_axes = {x.name: {i: n for i, n in enumerate(x.shape) if isinstance(n, str)} for x in specs}
     if isinstance(source, str | os.PathLike) and os.path.isfile(source):
         options.heads = manifest.config.get("heads")
-    task = task_for(source, options, manifest.limits.max_length, manifest.limits.max_batch)
+    task = task_for(source, options, manifest.limits.max_length, manifest.limits.max_batch, progress)
     pairs = {
         "kind": (task.kind, manifest.kind),
         "vocab_size": (task.text.vocab_size if task.text else 0, manifest.vocab_size),

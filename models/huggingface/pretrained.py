@@ -1,8 +1,10 @@
 """A model as transformers loads it, with nothing left to chance."""
 
+import copy
 import os
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,6 +12,7 @@ import torch
 
 from mdha.errors import InputError
 
+from ..spilling import spilling_parameters
 from ..tensor_files import some
 from ..text import Text
 from .adapters import adapted, base_of, merged
@@ -48,16 +51,23 @@ class Pretrained:
 
 
 def open_pretrained(
-    source: str | os.PathLike[str], *, trust_remote_code: bool = False, own_tokenizer: bool = True
+    source: str | os.PathLike[str],
+    *,
+    trust_remote_code: bool = False,
+    own_tokenizer: bool = True,
+    admit: Callable[[Any], None] | None = None,
 ) -> Pretrained:
     """The model at `hf:NAME[@REVISION]` or in a folder. A missing or misshapen weight is an error.
 
-    Without `own_tokenizer` the caller has another one, so the model's need not be usable.
+    Without `own_tokenizer` the caller has another one, so the model's need not be usable. `admit` is shown the module
+    without values, before any weight is downloaded or read.
     """
     repository = Repository.of(source, trust_remote_code)
     base = weights_of(repository)
     config = read_config(base)
     kind = _kind(config, base)
+    if admit:
+        admit(_skeleton(base, config, kind))
     module, notes = _module(base, config, kind)
     if base is not repository and repository.has("generation_config.json"):
         from transformers import GenerationConfig
@@ -166,21 +176,31 @@ def _kind(config: Any, repository: Repository) -> Kind:
     )
 
 
+def _skeleton(repository: Repository, config: Any, kind: Kind) -> Any:
+    import transformers
+
+    with repository.reading("model"), torch.device("meta"):
+        return getattr(transformers, _AUTO_CLASSES[kind]).from_config(
+            copy.deepcopy(config), attn_implementation="eager", trust_remote_code=repository.trust_remote_code
+        )
+
+
 def _module(repository: Repository, config: Any, kind: Kind) -> tuple[Any, tuple[str, ...]]:
     import transformers
 
     # transformers' default attention leaves a soft cap out. None overrides a GPU kernel that the config may name.
     capped = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None)
-    module, loaded = repository.load(
-        "model",
-        getattr(transformers, _AUTO_CLASSES[kind]),
-        dtype=torch.float32,
-        attn_implementation="eager" if capped else None,
-        use_kernels=False,
-        weights_only=True,
-        ignore_mismatched_sizes=True,  # They are refused below, by name.
-        output_loading_info=True,
-    )
+    with spilling_parameters():
+        module, loaded = repository.load(
+            "model",
+            getattr(transformers, _AUTO_CLASSES[kind]),
+            dtype=torch.float32,
+            attn_implementation="eager" if capped else None,
+            use_kernels=False,
+            weights_only=True,
+            ignore_mismatched_sizes=True,  # They are refused below, by name.
+            output_loading_info=True,
+        )
     name = type(module).__name__
     # Without trust, transformers puts its own class in the place of custom code for the same model_type.
     custom = None if repository.trust_remote_code else getattr(config, "auto_map", {}).get(_AUTO_CLASSES[kind])
@@ -196,7 +216,7 @@ def _module(repository: Repository, config: Any, kind: Kind) -> tuple[Any, tuple
     if inside := [key for key in unused if key.partition(".")[0] in parts]:
         raise InputError(f"{repository} has weights that {name} does not use: {some(inside)}; {remedy}")
     for key, value in module.named_parameters():
-        if value.is_floating_point() and not torch.isfinite(value).all():
+        if value.is_floating_point() and value.numel() and not torch.stack(value.aminmax()).isfinite().all():
             raise InputError(f"{repository}: {key} holds NaN or infinity; use an earlier checkpoint")
 
     with repository.reading("model"):

@@ -80,16 +80,17 @@ class OnnxBackend(Backend):
                 bound[name] = None
                 binding.bind_cpu_input(name, array)
                 bound[name] = array
-        logits = self._logits_for((*arrays["select"].shape, self.manifest.vocab_size))
-        if bound.get("logits") is not logits:
-            bound["logits"] = None
-            binding.bind_output("logits", "cpu", 0, _FLOAT, logits.shape, logits.ctypes.data)
-            bound["logits"] = None if logits.base is None else logits  # A long chunk's are not kept alive.
-        probes = names[1:]
+        outputs, probes = {}, names
+        if names[0] == "logits":
+            logits = self._logits_for((*arrays["select"].shape, self.manifest.vocab_size))
+            if bound.get("logits") is not logits:
+                bound["logits"] = None
+                binding.bind_output("logits", "cpu", 0, _FLOAT, logits.shape, logits.ctypes.data)
+                bound["logits"] = None if logits.base is None else logits  # A long chunk's are not kept alive.
+            outputs, probes = {"logits": logits}, names[1:]
         for name in probes:
             binding.bind_output(name)
         self._execute(session, binding)
-        outputs = {"logits": logits}
         if probes:
             found = binding.get_outputs()[-len(probes) :]
             outputs |= {name: x.numpy().copy() for name, x in zip(probes, found, strict=True)}
@@ -157,7 +158,7 @@ def open_session(model: ir.Model, options: Any, providers: list[Any]) -> Any:
         tensor = value.const_value
         if tensor is None or isinstance(tensor, ir.ExternalTensor) or tensor.nbytes <= _INLINE_BYTES:
             continue
-        if tensor.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.UINT8, ir.DataType.INT8):
+        if tensor.dtype.bitwidth >= 8:
             made[name] = tensor
             shape = ir.Shape(tensor.shape.numpy())
             value.const_value = ir.ExternalTensor("memory", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name)
@@ -166,9 +167,11 @@ def open_session(model: ir.Model, options: Any, providers: list[Any]) -> Any:
     finally:
         for name, tensor in made.items():
             model.graph.initializers[name].const_value = tensor
-    arrays = [ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(x.numpy())) for x in made.values()]
+    wrap = ort.OrtValue.ortvalue_from_numpy_with_onnx_type
+    arrays = [np.ascontiguousarray(x.numpy()) for x in made.values()]
+    values = [wrap(array, int(x.dtype)) for array, x in zip(arrays, made.values(), strict=True)]
     if made:
-        options.add_external_initializers(list(made), arrays)  # The session copies them.
+        options.add_external_initializers(list(made), values)  # The session copies them.
     try:
         return ort.InferenceSession(serialised, options, providers, enable_fallback=0)
     except Exception as error:  # onnxruntime's errors share no narrower base class

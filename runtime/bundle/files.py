@@ -5,7 +5,7 @@ import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -56,19 +56,23 @@ class Bundle:
 
     def read_graph(self, name: str) -> ir.Model:
         """A new copy, in today's format."""
-        file = self.manifest.graphs[name].file
-        if self.checked is None:
-            model = read_graph(self.path / file)
-        else:
-            model = ir.from_proto(onnx.load_model_from_string(self.read(file)))
-            for value in (value for graph in model.graphs() for value in graph.initializers.values()):
-                if isinstance(tensor := value.const_value, ir.ExternalTensor):
-                    value.const_value = CheckedTensor(tensor, self._listed(str(tensor.location)))
+        model = self.stored_graph(name)
         migrate_graph(model, self.manifest.format_version)
         if self.manifest.kind == "module" and self.manifest.format_version < 3:
             migrate_divisions(model)
         dequantise_first(model)
         widen_scales(model)
+        return model
+
+    def stored_graph(self, name: str) -> ir.Model:
+        """A new copy, as it was written."""
+        file = self.manifest.graphs[name].file
+        if self.checked is None:
+            return read_graph(self.path / file)
+        model = ir.from_proto(onnx.load_model_from_string(self.read(file)))
+        for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+            if isinstance(tensor := value.const_value, ir.ExternalTensor):
+                value.const_value = CheckedTensor(tensor, self._listed(str(tensor.location)))
         return model
 
     def read(self, name: str) -> bytes:
@@ -83,6 +87,16 @@ class Bundle:
         if (file := self.file(name)) is None:
             raise BundleError(f"{self.path / MANIFEST} does not list {name}; {_REMEDY}")
         return file
+
+
+@dataclass(frozen=True)
+class Draft(Bundle):
+    """One whose graphs are in memory. Its copies of them share their weights."""
+
+    models: dict[str, ir.Model] = field(default_factory=dict)
+
+    def stored_graph(self, name: str) -> ir.Model:
+        return self.models[name].clone()
 
 
 def digest(value: Any) -> str:

@@ -110,6 +110,13 @@ def add_weight(graph: ir.Graph, name: str, data: np.ndarray | ir.TensorProtocol)
     return value
 
 
+def _widened(value: ir.Value) -> ir.TensorProtocol:
+    """A stored tensor in fp32, which is made anew at each use."""
+    tensor = value.const_value
+    assert tensor is not None
+    return ir.LazyTensor(lambda: ir.tensor(tensor.numpy().astype(np.float32)), ir.DataType.FLOAT, tensor.shape)
+
+
 def widen_scales(model: ir.Model) -> None:
     """Scales that are stored in fp16 behind a Cast become fp32 weights, the one form that the rewrites know."""
     widened: dict[ir.Value, ir.Value] = {}
@@ -117,7 +124,7 @@ def widen_scales(model: ir.Model) -> None:
         cast = made_by(node.inputs[1], "Cast")
         if cast and attributes_of(cast)["to"] == ir.DataType.FLOAT and (half := inputs_of(cast)[0]).is_initializer():
             if half not in widened:
-                widened[half] = add_weight(model.graph, f"{half.name}.wide", array_of(half).astype(np.float32))
+                widened[half] = add_weight(model.graph, f"{half.name}.wide", _widened(half))
             node.replace_input_with(1, widened[half])
     if widened:
         RemoveUnusedNodesPass()(model)

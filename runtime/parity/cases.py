@@ -56,6 +56,12 @@ class Case:
     """It is checked at export, and left out of the bundle."""
 
 
+def shares_done(cases: list[Case]) -> list[float]:
+    """Before each case, the share of all their work that is done. A step's read of the weights costs some tokens."""
+    work = np.array([1 + sum(len(x.tokens) + 8 * len(x.chunks) / len(case.rows) for x in case.rows) for case in cases])
+    return list((work.cumsum() - work) / work.sum())
+
+
 def array_cases(arrays: dict[str, np.ndarray], manifest: Manifest) -> list[Case]:
     """The user's arrays, in batches that the bundle takes."""
     specs, size = manifest.graphs["model"].inputs, manifest.limits.max_batch

@@ -1,5 +1,7 @@
 """Checking a back end against cases."""
 
+from collections.abc import Collection
+from contextlib import closing
 from dataclasses import asdict
 from importlib import metadata
 
@@ -7,9 +9,11 @@ from mdha import __version__
 from mdha._progress import Progress, silent
 
 from ..backends.base import Backend
+from ..bundle.files import Bundle
 from ..bundle.manifest import Manifest
-from .cases import Case, Results
+from .cases import Case, Results, shares_done
 from .compare import Comparison
+from .parts import PartBackend, each_part, parts_of
 from .report import Report
 from .runner import run_cases
 from .serving import check_serving
@@ -41,13 +45,37 @@ def new_report(manifest: Manifest, overrides: dict[str, float] | None = None) ->
 def check(backend: Backend, cases: list[Case], report: Report, progress: Progress = silent) -> list[Results]:
     """Adds the back end's measurements to `report`."""
     results: list[Results] = []
-    progress(f"Checking parity on {backend.name}", 0, len(cases))
-    for result in run_cases(backend, cases):
-        results.append(result)
-        progress(f"Checking parity on {backend.name}", len(results), len(cases))
+    with closing(run_cases(backend, cases)) as runs:
+        for done in shares_done(cases):
+            progress(f"Checking parity on {backend.name}", round(1000 * done), 1000)
+            results.append(next(runs))
     comparison = Comparison(backend, cases, results, Tolerances(**report.tolerances))
     comparison.add_to(report)
     if backend.identity is not None and backend.manifest.generates:
         progress(f"Checking batches, forks and restores on {backend.name}", 0, 0)
         check_serving(backend, cases, comparison, report)
+    return results
+
+
+def check_in_parts(
+    kind: type[PartBackend],
+    bundle: Bundle,
+    cases: list[Case],
+    report: Report,
+    progress: Progress = silent,
+    probes: Collection[str] = (),
+    threads: int | None = None,
+) -> list[Results]:
+    """The same for a back end that holds fp32 weights, and so takes a few layers at a time."""
+    results, simulated = [Results() for _ in cases], False
+    for backend in each_part(kind, parts_of(bundle, probes), threads):
+        simulated |= backend.simulated
+        with closing(run_cases(backend, cases)) as runs:
+            for done, merged in zip(shares_done(cases), results, strict=True):
+                progress(f"Checking parity on {kind.name}", backend.part.done(done), 1000)
+                result = next(runs)
+                merged.arrays |= result.arrays
+                merged.traces |= result.traces
+    backend.manifest, backend.simulated = bundle.manifest, simulated
+    Comparison(backend, cases, results, Tolerances(**report.tolerances)).add_to(report)
     return results

@@ -1,6 +1,6 @@
 """Running recorded cases on a back end, through the same pool as generation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 
 import numpy as np
@@ -15,7 +15,7 @@ from .recorder import Recorder
 _LOGITS_AT_ONCE = 2**25  # A step with more takes its rows one by one.
 
 
-def run_cases(backend: Backend, cases: list[Case]) -> Iterator[Results]:
+def run_cases(backend: Backend, cases: list[Case]) -> Generator[Results, None, None]:
     if not backend.manifest.generates:
         yield from (_run_stateless(backend, case) for case in cases)
         return
@@ -54,7 +54,8 @@ def _record_step(pool: Pool, feeds: dict[int, Feed], recorder: Recorder, last: n
         logits, size = feed.outputs.pop("logits"), len(feed.tokens)
         if last is not None:
             logits, last = np.concatenate([logits[:-1], last]), None
-        recorder.logits(index, feed.slot.length - feed.wanted, logits)
+        if logits.size:  # A part of a graph that ends before the head has none.
+            recorder.logits(index, feed.slot.length - feed.wanted, logits)
         for name, values in feed.outputs.items():
             recorder.tokens(name, index, feed.slot.length - size, values[:size])
         for name, values in pool.read(feed.slot, ["replace"]).items():

@@ -11,7 +11,7 @@ import pytest
 
 from mdha import InputError, ParityError
 from mdha.export import assert_parity, export, verify
-from mdha.export.canonical import write_graph
+from mdha.export.canonical import finish_graph
 from mdha.export.verification.gate import check_before_rounding, run_gate
 from mdha.export.verification.html_report import render_page
 from mdha.export.verification.polygraphy_cases import write_polygraphy_cases
@@ -76,11 +76,11 @@ def test_an_export_checks_its_graph_before_rounding_and_says_so(subject, tmp_pat
     found = {x.metric: x.tolerance for x in report.measurements if x.backend == "canonical before rounding"}
     assert found.items() >= {"logits": 2e-4, "K/V": 5e-4, "conv state": 5e-4, "KL": 1e-6, "top-1": 1}.items()
 
-    def faulty(model, path):
+    def faulty(model):
         change(before(model, "logits", "Add"), 1, lambda bias: bias * 1.2)
-        write_graph(model, path)
+        finish_graph(model)
 
-    monkeypatch.setattr("mdha.export.canonical.write_graph", faulty)
+    monkeypatch.setattr("mdha.export.canonical.finish_graph", faulty)
     model = models.decoder(layers=1, max_length=16)
     with pytest.raises(ParityError, match=r"before rounding.*head"):
         export(model, tmp_path / "b", "fp8")
