@@ -26,9 +26,13 @@ Figures = dict[str, float]
 Feed = Callable[[list[int]], Any]
 
 
+def bundle_path(source: str, precision: str, name: str | None = None) -> Path:
+    return FOLDER / f"{name or source.replace(':', '/').rpartition('/')[2]}-{precision}"
+
+
 def bundle(source: str, precision: str = "fp32", name: str | None = None, flags: Sequence[str] = ()) -> Path:
     """Exported once with the default settings. Delete build/bench to export again."""
-    path = FOLDER / f"{name or source.replace(':', '/').rpartition('/')[2]}-{precision}"
+    path = bundle_path(source, precision, name)
     if not path.exists():
         arguments = [source, "-o", str(path), "--precision", precision, *flags]
         subprocess.run([sys.executable, "-m", "mdha.cli", "export", *arguments], check=True, stdout=sys.stderr)
@@ -60,7 +64,9 @@ def decoding(
     ids = np.random.default_rng(0).integers(32000, size=max(contexts) + steps).tolist()
 
     def measure() -> Figures:
-        figures = {}
+        figures, feed = {}, start()
+        for token in ids[: steps // 4]:  # The cores have slept since the last turn.
+            feed([token])
         for context in contexts:
             feed = start()
             began = time.perf_counter()
@@ -83,13 +89,14 @@ def ours(path: Path, backend: str = "cpu", **options: Any) -> Callable[[], Figur
 
 
 class Rounds:
-    """Each contender's figures from each round, in turns, after one round to warm up."""
+    """Each contender's figures from each round, in turns, after one round to warm up. Another starts each round."""
 
-    def __init__(self, contenders: Mapping[str, Callable[[], Figures]], count: int) -> None:
+    def __init__(self, contenders: Mapping[str, Callable[[], Figures]], count: int, warm_up: bool = True) -> None:
         self.figures: dict[str, list[Figures]] = {name: [] for name in contenders}
-        for number in range(count + 1):
+        for number in range(not warm_up, count + 1):
             say(f"round {number} of {count}")
-            for name, measure in contenders.items():
+            turns = list(contenders.items())
+            for name, measure in turns[number % len(turns) :] + turns[: number % len(turns)]:
                 time.sleep(0.25)  # The last contender's threads spin for a while before they sleep.
                 self.figures[name] += [measure()][:number]
 

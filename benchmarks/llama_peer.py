@@ -4,7 +4,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks.common import FOLDER, STEPS, THREADS, Figures
+from benchmarks.common import FOLDER, THREADS, Figures
 
 _NAMES = {
     "embed_tokens": "token_embd",
@@ -18,15 +18,14 @@ _NAMES = {
 
 
 def gguf_of(source: str, kind: str) -> Path:
-    """A Llama with a tied head in Q8_0 or Q4_0, for timing. As `llama-quantize` does, it keeps that table in Q8_0."""
+    """A Llama or a Qwen2 with a tied head, for timing. As `llama-quantize` does, Q4_0 keeps that table in Q8_0."""
     import gguf
-
-    from mdha.models.huggingface import open_pretrained
+    from transformers import AutoModel
 
     path = FOLDER / f"{source.rpartition('/')[2]}-{kind}.gguf"
     if path.exists():
         return path
-    model, writer = open_pretrained(source).module.model, gguf.GGUFWriter(path, "llama")
+    model, writer = AutoModel.from_pretrained(source.removeprefix("hf:")), gguf.GGUFWriter(path, "llama")
     config = model.config
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -38,11 +37,11 @@ def gguf_of(source: str, kind: str) -> Path:
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("no_vocab")
     for name, value in model.state_dict().items():
-        parts = name.removesuffix(".weight").split(".")
+        *parts, suffix = name.split(".")
         layer, parts = (f"blk.{parts[1]}.", parts[2:]) if parts[0] == "layers" else ("", parts)
         stored = gguf.GGMLQuantizationType["F32" if value.dim() == 1 else kind if layer else "Q8_0"]
-        data = gguf.quantize(value.numpy(), stored)
-        writer.add_tensor(f"{layer}{_NAMES['.'.join(parts)]}.weight", data, raw_dtype=stored)
+        data = gguf.quantize(value.float().numpy(), stored)
+        writer.add_tensor(f"{layer}{_NAMES['.'.join(parts)]}.{suffix}", data, raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -51,12 +50,26 @@ def gguf_of(source: str, kind: str) -> Path:
 
 
 def llama_peer(
-    programs: Path, model: Path, flags: Sequence[str], contexts: Sequence[int], streams: tuple[int, int] | None
+    programs: Path,
+    model: Path,
+    flags: Sequence[str],
+    contexts: Sequence[int],
+    steps: int,
+    streams: tuple[int, int, int] | None,
 ) -> Callable[[], Figures]:
-    """`streams` is how many run together, and the length of each one's prompt."""
+    """`streams` is how many run together, the length of each one's prompt, and their steps."""
 
-    def rates(lengths: Sequence[int], count: int) -> list[tuple[float, float]]:
-        sizes = ["-npp", ",".join(map(str, lengths)), "-ntg", STEPS, "-npl", count, "-c", count * (max(lengths) + 64)]
+    def rates(count: int, lengths: Sequence[int], steps: int) -> list[tuple[float, float]]:
+        sizes = [
+            "-npp",
+            ",".join(map(str, lengths)),
+            "-ntg",
+            steps,
+            "-npl",
+            count,
+            "-c",
+            count * (max(lengths) + steps + 32),
+        ]
         command = [programs.resolve() / "llama-batched-bench", "-m", model.resolve(), "-t", THREADS, *sizes, *flags]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True, cwd=FOLDER)
         rows = [line.split("|") for line in (done.stdout + done.stderr).splitlines() if line.startswith("|")]
@@ -64,8 +77,10 @@ def llama_peer(
 
     def measure() -> Figures:
         figures = {}
-        for context, (prefill, decode) in zip(contexts, rates(contexts, 1), strict=True):
+        for context, (prefill, decode) in zip(contexts, rates(1, contexts, steps), strict=True):
             figures |= {f"decode {context}": decode, f"prefill {context}": prefill}
-        return figures | ({f"{streams[0]} streams": rates(streams[1:], streams[0])[0][1]} if streams else {})
+        return figures | (
+            {f"{streams[0]} streams": rates(streams[0], streams[1:2], streams[2])[0][1]} if streams else {}
+        )
 
     return measure

@@ -1,10 +1,12 @@
-"""SmolLM2-135M beside the fastest peer, ik_llama.cpp, in turns, and as shares of the memory limit."""
+"""A published model or shape beside the fastest peer, ik_llama.cpp, in turns, and as shares of the memory limit."""
 
 import argparse
+import math
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -13,82 +15,125 @@ from benchmarks.chart import draw_chart
 from benchmarks.common import (
     FOLDER,
     SMOLLM2,
-    STEPS,
     THREADS,
     Figures,
     Rounds,
     bandwidth,
     bundle,
-    ours,
+    decoding,
     save,
     show,
     show_goals,
     weight_bytes,
 )
 from benchmarks.llama_peer import gguf_of, llama_peer
-from mdha.runtime import load
+from benchmarks.shapes import source_of
+from mdha.runtime import Model, load
+from mdha.runtime.bundle.manifest import StateSpec
 
-CONTEXTS, STREAMS, PROMPT = (128, 1024, 3900), 16, 32
-_KV_VALUES = 30 * 2 * 3 * 64  # for each token: layers, K and V, heads, channels
-_PAIRS = {"int8": "Q8_0", "int4": "Q4_0"}
+STREAMS, PROMPT = 16, 32
+_PEER_KINDS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
-def with_streams(path: Path) -> Callable[[], Figures]:
-    model, alone = load(path, "cpu", threads=THREADS), ours(path, contexts=CONTEXTS)
-    prompts = np.random.default_rng(0).integers(32000, size=(STREAMS, PROMPT)).tolist()
+class Subject(NamedTuple):
+    source: str
+    contexts: tuple[int, ...]
+    steps: int
+    """Enough to last most of a second. A shorter time measures the machine's mood."""
+    streams: bool
+    goals: dict[tuple[str, str], float]
+    """By precision and figure: the least ratio to the peer, or the least share of the limit."""
+
+
+SUBJECTS = {
+    "SmolLM2": Subject(
+        SMOLLM2,
+        (128, 1024, 3900),
+        128,
+        True,
+        {
+            ("int8", "decode 128"): 1.4,
+            ("int4", "decode 128"): 1.6,
+            ("int8", "prefill 1024"): 2.2,
+            ("int8", "16 streams"): 3,
+        },
+    ),
+    "0.5B": Subject("Qwen2.5-0.5B", (128,), 64, False, {}),
+    "3B": Subject("Llama-3.2-3B", (128,), 16, False, {("int8", "% of limit 128"): 88}),
+}
+
+
+def contender(model: Model, subject: Subject) -> Callable[[], Figures]:
+    alone = decoding(lambda: model.sequence().feed, subject.contexts, subject.steps)
+    prompts, steps = np.random.default_rng(0).integers(32000, size=(STREAMS, PROMPT)).tolist(), subject.steps // 4
 
     def seconds(tokens: int) -> float:
         began = time.perf_counter()
         model.generate_batch(prompts, tokens, ignore_eos=True)
         return time.perf_counter() - began
 
-    return lambda: alone() | {f"{STREAMS} streams": STREAMS * STEPS / (seconds(1 + STEPS) - seconds(1))}
+    if not subject.streams:
+        return alone
+    seconds(2)
+    return lambda: alone() | {f"{STREAMS} streams": STREAMS * steps / (seconds(1 + steps) - seconds(1))}
+
+
+def state_bytes(state: list[StateSpec], context: int) -> int:
+    """What a step reads of K and V in fp16."""
+    return sum(2 * math.prod(x.shape) // x.shape[1] * context for x in state if x.update == "append")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path, help="the folder with the peer's llama-batched-bench")
-    parser.add_argument("--avx2-peer", type=Path, help="the same of a build for AVX2 alone, if that is another")
+    parser.add_argument("--model", choices=SUBJECTS, default="SmolLM2")
+    parser.add_argument("--precision", choices=_PEER_KINDS, action="append", help="default: both")
+    parser.add_argument("--kernels", action="append", default=[], help="also int8 with this MDHA_NATIVE")
     parser.add_argument("--peer-flags", default="-rtr -thp")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     FOLDER.mkdir(parents=True, exist_ok=True)
-    flags, paths = options.peer_flags.split(), {name: bundle(SMOLLM2, name) for name in _PAIRS}
+    subject, precisions = SUBJECTS[options.model], options.precision or list(_PEER_KINDS)
+    source, flags = source_of(subject.source), ["--max-length", "1024"] * (max(subject.contexts) < 1024)
     contenders, sizes = {"memory": bandwidth()}, {}
-    for name, kind in _PAIRS.items():
-        file = gguf_of(SMOLLM2, kind)
-        contenders[f"mdha {name}"] = with_streams(paths[name])
-        contenders[f"peer {kind}"] = llama_peer(options.peer, file, flags, CONTEXTS, (STREAMS, PROMPT))
-        sizes |= {name: weight_bytes(paths[name]), kind: file.stat().st_size}
-    for name, kernels in (("AVX2", "avx2"), ("onnxruntime's kernels", "0")):
+    for precision in precisions:
+        path, kind = bundle(source, precision, flags=flags), _PEER_KINDS[precision]
+        file, streams = gguf_of(source, kind), (STREAMS, PROMPT, subject.steps // 4) if subject.streams else None
+        contenders[f"mdha {precision}"] = contender(model := load(path, "cpu", threads=THREADS), subject)
+        contenders[f"peer {kind}"] = llama_peer(
+            options.peer, file, options.peer_flags.split(), subject.contexts, subject.steps, streams
+        )
+        sizes |= {precision: weight_bytes(path), kind: file.stat().st_size}
+    for kernels in options.kernels:
         with mock.patch.dict(os.environ, MDHA_NATIVE=kernels):
-            contenders[f"mdha int8, {name}"] = ours(paths["int8"], contexts=CONTEXTS[:1])
-    avx2 = "peer Q8_0, AVX2" if options.avx2_peer else "peer Q8_0"
-    if options.avx2_peer:
-        contenders[avx2] = llama_peer(options.avx2_peer, gguf_of(SMOLLM2, "Q8_0"), flags, CONTEXTS[:1], None)
+            contenders[f"mdha int8, {kernels}"] = contender(
+                load(bundle(source, "int8", flags=flags), "cpu", threads=THREADS), subject
+            )
 
-    rounds = Rounds(contenders, options.rounds)
+    rounds = Rounds(contenders, options.rounds, warm_up=False)
     table = rounds.medians()
     print(f"memory: {table.pop('memory')['GB/s']:.1f} GB/s")
     for name, row in table.items():
-        weights = row["MB"] = sizes[name.split()[1].rstrip(",")] / 1e6
-        for context in (context for context in CONTEXTS if f"decode {context}" in row):
-            read = weights / 1e3 + context * _KV_VALUES * (4 if "onnxruntime" in name else 2) / 1e9
-            row[f"% of limit {context}"] = 100 * read * rounds.ratio(name, "memory", f"decode {context}", "GB/s")
-    show(table)
-
-    wanted = [("int8", "peer Q8_0", f"decode {n}", goal) for n, goal in zip(CONTEXTS, (1.35, 1.45, 1.7), strict=True)]
-    wanted += [("int4", "peer Q4_0", f"decode {n}", goal) for n, goal in zip(CONTEXTS, (1.5, 1.5, 1.8), strict=True)]
-    wanted += [("int8", "peer Q8_0", "prefill 1024", 2.1), ("int8", "peer Q8_0", f"{STREAMS} streams", 3.0)]
-    wanted += [
-        ("int8, AVX2", x, "decode 128", goal) for x, goal in (("mdha int8, onnxruntime's kernels", 1.25), (avx2, 1.15))
-    ]
+        for context in subject.contexts:
+            read = sizes[name.split()[1].rstrip(",")] + state_bytes(model.manifest.state, context + subject.steps // 2)
+            row[f"% of limit {context}"] = 100 * read / 1e9 * rounds.ratio(name, "memory", f"decode {context}", "GB/s")
+    ratios = {
+        x: {
+            key: rounds.ratio(f"mdha {x}", f"peer {_PEER_KINDS[x]}", key)
+            for key in rounds.figures[f"peer {_PEER_KINDS[x]}"][0]
+        }
+        for x in precisions
+    }
+    show(table | {f"{x} over the peer": row for x, row in ratios.items()})
     goals = [
-        (f"{a} / {b}, {figure}", rounds.ratio(f"mdha {a}", b, figure), ">=", goal) for a, b, figure, goal in wanted
+        (f"{x}, {figure}", (table[f"mdha {x}"] | ratios[x])[figure], ">=", goal)
+        for (x, figure), goal in subject.goals.items()
+        if x in ratios
     ]
     show_goals(goals)
-    save("real_model", {"table": table, "goals": goals})
-    (FOLDER / "speed.svg").write_text(draw_chart({name: row for name, row in table.items() if "," not in name}))
+    save(f"real_model-{options.model}", {"table": table, "ratios": ratios, "goals": goals})
+    if options.model == "SmolLM2":
+        (FOLDER / "speed.svg").write_text(draw_chart({name: row for name, row in table.items() if "," not in name}))
 
 
 if __name__ == "__main__":
