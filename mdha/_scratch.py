@@ -19,7 +19,7 @@ import numpy as np
 
 from mdha.errors import InputError
 
-LEAST_BYTES = 2**22
+LEAST_BYTES = 2**20
 _FILE_BYTES = 2**28  # Each mapping holds a descriptor, so arrays share files.
 
 

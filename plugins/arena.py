@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_PANEL, _LANES, _LINE = 64, 16, 64
+PANEL, _LANES, _LINE = 64, 16, 64
 _CODES_AT_ONCE = 2**21
 
 
@@ -59,9 +59,9 @@ class Arena:
         """`read` gives [inputs, columns], when the arena is built."""
 
         def fill(target: np.ndarray) -> None:
-            _pack(read(), target.view(np.float32).reshape(-1, inputs, _PANEL))
+            _pack(read(), target.view(np.float32).reshape(-1, inputs, PANEL))
 
-        return Matrix(self._reserve(-(-columns // _PANEL) * _PANEL * inputs * 4, fill), columns, inputs)
+        return Matrix(self._reserve(-(-columns // PANEL) * PANEL * inputs * 4, fill), columns, inputs)
 
     def add_integers(
         self, inputs: int, group: int, bits: int, read: Callable[[], np.ndarray], read_scales: Callable[[], np.ndarray]
@@ -71,19 +71,19 @@ class Arena:
         with np.errstate(over="ignore"):
             halves = np.array_equal(scales.astype(np.float16), scales)
         matrix = Matrix(self.size, scales.shape[1], inputs, group, bits, halves)
-        panels, scale_type = -(-matrix.columns // _PANEL), np.dtype(np.float16 if halves else np.float32)
-        middle, words = _PANEL * scale_type.itemsize, matrix.padded_group * bits // 32
+        panels, scale_type = -(-matrix.columns // PANEL), np.dtype(np.float16 if halves else np.float32)
+        middle, words = PANEL * scale_type.itemsize, matrix.padded_group * bits // 32
 
         def fill(target: np.ndarray) -> None:
             groups = target.reshape(panels, matrix.groups, -1)
             _pack(read_scales(), groups[..., :middle].view(scale_type))
-            codes = groups[..., middle:].view(np.uint32).reshape(panels, matrix.groups, words, _PANEL)
-            whole, step = read(), max(1, _CODES_AT_ONCE // (inputs * _PANEL))
+            codes = groups[..., middle:].view(np.uint32).reshape(panels, matrix.groups, words, PANEL)
+            whole, step = read(), max(1, _CODES_AT_ONCE // (inputs * PANEL))
             for first in range(0, panels, step):
-                fours = _in_fours(whole[:, first * _PANEL : (first + step) * _PANEL], matrix)
+                fours = _in_fours(whole[:, first * PANEL : (first + step) * PANEL], matrix)
                 _pack(fours.reshape(matrix.groups, words, -1), codes[first : first + step])
 
-        self._reserve(panels * matrix.groups * (middle + words * 4 * _PANEL), fill)
+        self._reserve(panels * matrix.groups * (middle + words * 4 * PANEL), fill)
         return matrix
 
     def _reserve(self, size: int, fill: Callable[[np.ndarray], None]) -> int:
@@ -108,7 +108,7 @@ class Arena:
 def _pack(matrix: np.ndarray, panels: np.ndarray) -> None:
     """[..., columns] -> [panels, ..., 64]. The last panel's spare columns stay zero."""
     for index, panel in enumerate(panels):
-        columns = matrix[..., index * _PANEL : (index + 1) * _PANEL]
+        columns = matrix[..., index * PANEL : (index + 1) * PANEL]
         panel[..., : columns.shape[-1]] = columns
 
 

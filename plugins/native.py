@@ -10,7 +10,7 @@ from typing import Any
 from mdha.errors import InputError
 
 DOMAIN = "mdha.cpu"
-KEY_TILE, MAX_HEAD_SIZE = 16, 256
+KEY_TILE, MAX_HEAD_SIZE, MAX_KEY_SIZE = 16, 256, 1024
 SETS = {"avx2": "AVX2", "avx-vnni": "AVX-VNNI", "avx512": "AVX-512", "avx512-vnni": "AVX-512 VNNI"}
 """The instruction sets by their names in MDHA_NATIVE, in the library's order, which ends with the fastest."""
 

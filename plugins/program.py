@@ -24,10 +24,11 @@ MAX_RANK, _LINE = 4, 64
 class Kind(IntEnum):
     """`cpu/kernels` says what each one's operands are. Those from COPY on work a row at a time."""
 
-    MATMUL, CONVOLUTION, ATTENTION, COPY, CONCAT, GATHER, SELECT, LOOKUP, QUANTIZE, NORM, SUM = range(11)
-    ROTARY, WRITE_KEYS, WRITE_VALUES, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM = range(11, 20)
-    SQRT, EXP, SIGMOID, TANH, ERF, SILU, GELU, GELU_TANH, SQUARED_RELU = range(20, 29)
-    ELU, SOFTPLUS, LOG, SIN, COS = range(29, 34)
+    MATMUL, CONVOLUTION, ATTENTION, RECURRENCE, EXPERTS = range(5)
+    COPY, CONCAT, GATHER, SELECT, LOOKUP, QUANTIZE, NORM, SUM = range(5, 13)
+    ROTARY, WRITE_KEYS, WRITE_VALUES, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM = range(13, 22)
+    SQRT, EXP, SIGMOID, TANH, ERF, SILU, GELU, GELU_TANH, SQUARED_RELU = range(22, 31)
+    ELU, SOFTPLUS, LOG, SIN, COS = range(31, 36)
 
 
 class Role(IntEnum):
@@ -44,6 +45,7 @@ class Role(IntEnum):
     SOURCE_CACHE = auto()
     HISTORY = auto()
     """Convolution state."""
+    RECURRENT = auto()
     BIAS = auto()
     """Of attention scores, for `number` heads."""
     OUTPUT = auto()
@@ -184,7 +186,7 @@ class Program:
         parts = [struct.pack("6q16x", *sizes)]
         for step in steps:
             parts.append(struct.pack("6i2f", step.kind, *_padded(step.numbers, 5), *_padded(step.factors, 2)))
-            for view in (step.operands.get(name) or View(self._weights, (0,)) for name in "yxabcd"):
+            for view in (step.operands.get(name) or View(self._weights, (0,)) for name in "yxabcde"):
                 buffer, offset = places.get(view.buffer, (view.buffer, 0))
                 parts.append(struct.pack("q2i", offset + view.offset, numbered[buffer], min(view.width, 2**31 - 1)))
         for buffer in buffers:

@@ -104,7 +104,7 @@ def refuse_idle_options(
 
 
 def _require_kv_type(backend: Backend, kv_dtype: KVType) -> None:
-    kept = {backend.state_dtype(spec).name for spec in backend.manifest.state if spec.update != "replace"}
+    kept = {backend.state_dtype(spec).name for spec in backend.manifest.state if not spec.whole}
     if others := kept - {_KV_TYPES[kv_dtype]}:
         raise InputError(
             f"the {backend.name} back end keeps this {backend.manifest.precision} bundle's KV cache in {min(others)}, "

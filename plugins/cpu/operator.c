@@ -15,7 +15,7 @@
 enum { MAX_RANK = 8, LINE = 64 };
 
 // What each buffer is. ../program.py describes them.
-enum { WEIGHTS, ROWS, SEGMENTS, INPUT, IDS, CACHE, SOURCE_CACHE, HISTORY, BIAS, OUTPUT, SHARED, LOCAL };
+enum { WEIGHTS, ROWS, SEGMENTS, INPUT, IDS, CACHE, SOURCE_CACHE, HISTORY, RECURRENT, BIAS, OUTPUT, SHARED, LOCAL };
 
 typedef struct {
   int32_t role, index, rows, rank;  // `index` is of the input or output, and `rows` of the buffer that counts its rows.
@@ -95,8 +95,8 @@ static Status bind_state(const Run* run, const Declaration* declared, Tensor t, 
   buffer->half = t.type == FLOAT16;
   if (role == BIAS) {
     REQUIRE(shape[0] == 1 && (shape[1] == 1 || shape[1] == declared->number) && (shape[2] == 1 || shape[2] == buffer->rows));
-  } else if (role == HISTORY) {
-    REQUIRE(t.rank == 3 && shape[3] == declared->shape[1]);
+  } else if (role == HISTORY || role == RECURRENT) {
+    REQUIRE(t.rank == 3 && shape[3] == declared->shape[1] && shape[2] >= declared->shape[0]);
     buffer->row_bytes = shape[2] * shape[3] * 4;
   } else {
     REQUIRE(t.rank == 4 && !memcmp(shape + 1, declared->shape, 3 * sizeof *shape));
@@ -107,10 +107,9 @@ static Status bind_state(const Run* run, const Declaration* declared, Tensor t, 
     if (role == CACHE || role == SOURCE_CACHE) REQUIRE(s->slot >= 0 && s->slot < shape[0]);
     if (role == CACHE) REQUIRE(s->position <= shape[2] - s->count);
     if (role == SOURCE_CACHE) REQUIRE(s->source_length > 0 && s->source_length <= shape[2]);
-    if (role == HISTORY) {
+    if (role == HISTORY || role == RECURRENT)
       REQUIRE(s->read >= 0 && s->read < shape[1] && s->write >= 0 && s->write < shape[1] && s->read != s->write);
-      REQUIRE(s->start >= 0 && MOST(s->start, s->keep) <= shape[2] - declared->shape[0]);
-    }
+    if (role == HISTORY) REQUIRE(s->start >= 0 && MOST(s->start, s->keep) <= shape[2] - declared->shape[0]);
   }
   return NULL;
 }
@@ -150,10 +149,10 @@ static Status bind(void* context, Run* run, const Declaration* all, Buffer* buff
       buffer->row_bytes = width * 4;
       return NULL;
     case IDS: {
-      REQUIRE(t.type == INT64 && t.size == buffer->rows);
+      REQUIRE(t.type == INT64 && t.size == buffer->rows * width);
       const int64_t *ids = t.data, limit = declared->number > 0 ? declared->number : buffers[-declared->number].rows;
       for (int64_t i = 0; i < t.size; ++i) REQUIRE(ids[i] < limit && ids[i] >= MOST(declared->number, 0) * -1);
-      buffer->row_bytes = sizeof *ids;
+      buffer->row_bytes = width * sizeof *ids;
       return NULL;
     }
     default: return bind_state(run, declared, t, buffer);

@@ -12,7 +12,7 @@ enum { LANES = 16, PANEL = 64, KEY_TILE = 16, MAX_HEAD_SIZE = 256 };
 
 // The kinds from COPY on work a row at a time, so that neighbours among them run as one stage.
 typedef enum {
-  MATMUL, CONVOLUTION, ATTENTION,
+  MATMUL, CONVOLUTION, ATTENTION, RECURRENCE, EXPERTS,
   COPY, CONCAT, GATHER, SELECT, LOOKUP, QUANTIZE, NORM, SUM, ROTARY, WRITE_KEYS, WRITE_VALUES,
   ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM,
   SQRT, EXP, SIGMOID, TANH, ERF, SILU, GELU, GELU_TANH, SQUARED_RELU, ELU, SOFTPLUS, LOG, SIN, COS,
@@ -27,13 +27,13 @@ typedef struct {
 typedef struct {
   int32_t kind, numbers[5];
   float factors[2];
-  Operand y, x, a, b, c, d;
+  Operand y, x, a, b, c, d, e;
 } Step;
 
 // One sequence's rows of a packed step.
 typedef struct {
   int64_t offset, count, slot, position;
-  int64_t read, start, write, keep;  // the convolution state's places and rows
+  int64_t read, start, write, keep;  // the places of convolution and recurrent state, and the former's rows
   int64_t source_length;
 } Segment;
 

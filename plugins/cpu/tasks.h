@@ -2,7 +2,7 @@
 #pragma once
 #include "program.h"
 
-enum { TASK_BYTES = 1 << 19, TASK_ROWS = 8, SPAN = 128, BLOCK = 72, MAX_SPLIT_BLOCKS = 64 };
+enum { TASK_BYTES = 1 << 19, TASK_ROWS = 8, SPAN = 128, BLOCK = 72, MAX_SPLIT_BLOCKS = 64, STATE_COLUMNS = 256 };
 
 // The first of `total` things that falls to `task`. The early tasks get the spare ones.
 static inline int64_t share(int64_t total, int64_t tasks, int64_t task) { return PARTS(total * task, tasks); }
@@ -25,6 +25,15 @@ static inline Matrix matrix_of(const Run* run, const Step* step) {
   m.panel_bytes = m.groups * (m.scale_bytes + m.padded_group * PANEL * m.bits / 8);
   return m;
 }
+
+// The bytes of one input of the matrix: floats, or a result of QUANTIZE.
+static inline int64_t input_bytes(const Matrix* m) { return m->bits == 32 ? m->inputs * 4 : m->groups * (m->padded_group + 8); }
+
+// The columns of one result of a MATMUL or a CONVOLUTION, or of one expert's.
+static inline int64_t columns_of(const Step* step) { return step->y.width / (step->kind == EXPERTS ? step->b.width : 1); }
+
+// A RECURRENCE has so many tasks for each head of each segment.
+static inline int64_t state_parts(const Step* step) { return PARTS(step->y.width / step->numbers[0], STATE_COLUMNS); }
 
 // Up to BLOCK queries of one segment that share a K/V head. Query i is head i % shared of token i / shared.
 typedef struct {

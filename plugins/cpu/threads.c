@@ -40,8 +40,9 @@ static int64_t plan_attention(const Run* run, Stage* stage) {
 
 static int64_t count_tasks(const Run* run, const Stage* stage) {
   const Step* step = stage->steps;
-  const int64_t panels = PARTS(step->y.width, PANEL);
+  const int64_t panels = PARTS(columns_of(step), PANEL);
   if (step->kind >= COPY) return PARTS(stage->rows, TASK_ROWS);
+  if (step->kind == RECURRENCE) return run->segment_count * step->numbers[0] * state_parts(step);
   if (stage->rows > STREAMED_ROWS) return panels;
   // Each task starts a new stream from memory, which is slow at first, so there are few.
   const int64_t bytes = step->kind == MATMUL ? panels * matrix_of(run, step).panel_bytes : 0;

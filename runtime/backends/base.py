@@ -103,8 +103,10 @@ class Backend(ABC):
         They are new arrays, but a step's "logits" are valid only until the next call.
         """
 
-    def run_packed(self, segments: Sequence[Segment], state: Bindings) -> dict[str, np.ndarray]:
-        """A step over all of the state. Each output has the segments' rows one after another."""
+    def run_packed(
+        self, segments: Sequence[Segment], state: Bindings, given: Arrays | None = None
+    ) -> dict[str, np.ndarray]:
+        """A step over all of the state. Each output, and what is `given`, has the segments' rows one after another."""
         raise NotImplementedError
 
     def run_shortlisted(

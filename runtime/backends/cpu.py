@@ -64,10 +64,13 @@ class CpuBackend(OnnxBackend):
         return super()._session(graph, model, options)
 
     def state_dtype(self, spec: StateSpec) -> np.dtype:
-        return self._kv_dtype.numpy() if self.packed and spec.update != "replace" else super().state_dtype(spec)
+        return self._kv_dtype.numpy() if self.packed and not spec.whole else super().state_dtype(spec)
 
-    def run_packed(self, segments: Sequence[Segment], state: Bindings) -> dict[str, np.ndarray]:
-        return {name: array[0] for name, array in self.run("model", self._inputs.fill(segments), state).items()}
+    def run_packed(
+        self, segments: Sequence[Segment], state: Bindings, given: Arrays | None = None
+    ) -> dict[str, np.ndarray]:
+        arrays = {**self._inputs.fill(segments), **given} if given else self._inputs.fill(segments)
+        return {name: array[0] for name, array in self.run("model", arrays, state).items()}
 
 
 class PackedStepInputs:

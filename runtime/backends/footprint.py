@@ -10,7 +10,7 @@ from ..bundle.files import Bundle
 from ..bundle.manifest import Manifest
 from .gpu import Gpu, NoRoomError
 
-_CONVOLUTION_PLANES = 3
+_PLANES = 3
 
 
 class Footprint(NamedTuple):
@@ -28,7 +28,7 @@ class Footprint(NamedTuple):
 def sequence_bytes(manifest: Manifest) -> int:
     """One slot of the state pool."""
     return sum(
-        math.prod(spec.shape) * np.dtype(spec.dtype).itemsize * (_CONVOLUTION_PLANES if spec.update == "replace" else 1)
+        math.prod(spec.shape) * np.dtype(spec.dtype).itemsize * (_PLANES if spec.whole else 1)
         for spec in manifest.state
     )
 

@@ -1,8 +1,6 @@
 """What a program needs to know to call a lowered graph or an engine. docs/handoff.md describes it."""
 
-from typing import Literal
-
-from .manifest import Record, TensorSpec
+from .manifest import Record, TensorSpec, Update
 
 
 class Tensor(TensorSpec):
@@ -14,7 +12,7 @@ class State(Record):
     output: str | None
     dtype: str
     shape: list[int | str]
-    update: Literal["append", "replace", "constant"]
+    update: Update
     aliased: bool
     """Whether the input and the output are bound to one buffer. Otherwise they must not overlap."""
     initial: float | list[list[float]]

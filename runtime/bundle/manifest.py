@@ -14,8 +14,9 @@ REFUSED = "mdha.refused"
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4", "fp8"]
 Target = Literal["cpu", "tensorrt"]
 Kind = Literal["decoder", "encoder_decoder", "encoder", "vision", "module"]
-Role = Literal["conv", "key", "value", "cross_key", "cross_value"]
-Stage = Literal["embedding", "projection", "convolution", "attention", "cross-attention", "feed-forward"]
+Role = Literal["conv", "key", "value", "cross_key", "cross_value", "recurrent"]
+Update = Literal["append", "replace", "constant", "recur"]
+Stage = Literal["embedding", "projection", "convolution", "attention", "cross-attention", "recurrence", "feed-forward"]
 
 
 class Record(BaseModel):
@@ -35,16 +36,22 @@ class StateSpec(Record):
     output: str | None
     dtype: str
     shape: list[int]
-    """Of one sequence: [rows, channels] for `replace`, else [heads, capacity, head size]."""
-    update: Literal["append", "replace", "constant"]
-    """`append` is written in place along the last axis but one, `replace` is new after each step, and
-    `constant` comes from the encoder graph, once per sequence."""
+    """Of one sequence: [rows, channels] for `replace` and `recur`, else [heads, capacity, head size]."""
+    update: Update
+    """`append` is written in place along the last axis but one, and `constant` comes from the encoder graph, once per
+    sequence. The others are new after each step: `replace` holds the last few tokens' rows, and `recur` all tokens'
+    effect, which cannot be taken out of it again."""
     role: Role
     layer: int | None
     module: str = ""
     """The path of the source model's module that it belongs to."""
     initial: float | list[list[float]] = 0.0
-    """What a new sequence starts from, broadcast to `shape`. Only `replace` state may have another than zero."""
+    """What a new sequence starts from, broadcast to `shape`. Only `whole` state may have another than zero."""
+
+    @property
+    def whole(self) -> bool:
+        """Whether each step reads all of it, and writes all of it to another place."""
+        return self.update in ("replace", "recur")
 
 
 class StageSpec(Record):
@@ -134,6 +141,8 @@ class Manifest(Record):
     """A small graph, with its weights inside, that the host runs on each request's inputs."""
     state: list[StateSpec] = []
     stages: list[StageSpec] = []
+    routes: list[TensorSpec] = []
+    """The tensors inside the step that hold each token's discrete choices, as of its experts."""
     text: TextSettings | None = None
     head: HeadSettings | None = None
     image: ImageSettings | None = None

@@ -8,7 +8,7 @@ from itertools import islice
 from mdha.errors import MdhaError
 
 from ..state.pool import Pool
-from ..state.prefix_cache import BLOCK, PrefixCache, resume_points, save_points
+from ..state.prefix_cache import BLOCK, PrefixCache, interval_of, resume_points, save_points
 from ..state.shortlist import Row
 from ..state.slots import Slot
 from .beams import BeamSearch
@@ -107,7 +107,11 @@ class Admission:
     def _new_run(self, request: Request, group: Group, slot: Slot) -> Run:
         """One that only scores has no use for the logits after its last token."""
         saves = self._cache is not None and not request.scores
-        points = save_points(len(request.prompt), request.message_ends) if saves else []
+        points = (
+            save_points(len(request.prompt), request.message_ends, interval_of(self._pool.backend.manifest))
+            if saves
+            else []
+        )
         tokens = request.prompt[: None if request.room else -1]
         stops = resume_points([*points, *request.message_ends], request.answers)
         return Run(request, group, slot, tokens, self.step, self.step, points, stops)

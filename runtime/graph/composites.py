@@ -21,7 +21,8 @@ MEMBER, CALL = "mdha.composite", "mdha.composite.call"
 """On each node, its composite's name. On the first, JSON with the op, version, inputs and attributes."""
 
 _VERSIONS = dict(sorted(EXPANSIONS))  # The newest of each op.
-_RESULT_TYPES = dict.fromkeys(("Greater", "Less", "LessOrEqual"), ir.DataType.BOOL) | {"Shape": ir.DataType.INT64}
+_RESULT_TYPES = dict.fromkeys(("Equal", "Greater", "Less", "LessOrEqual"), ir.DataType.BOOL)
+_RESULT_TYPES |= dict.fromkeys(("ArgMax", "Shape"), ir.DataType.INT64)
 
 
 def expand(model: ir.Model) -> None:

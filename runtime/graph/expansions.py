@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .editing import Builder
+from .recurrence import recurrence
 
 Value = ir.Value
 Expansion = Callable[..., list[Value]]
@@ -131,6 +132,32 @@ def attention(
     return [_merge_heads(op, op("Reshape", op("MatMul", weights, v), [0, heads, -1, 0]), heads * value_size)]
 
 
+def sink_attention(
+    op: Builder,
+    q: Value,
+    keys: Value,
+    values: Value,
+    window: Value,
+    seen: Value,
+    sinks: Value,
+    bias: Value | None = None,
+    *,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    value_size: int,
+    scale: float,
+) -> list[Value]:
+    """With one more score in each softmax, `sinks` [B, T, heads]: that of a key whose K and V are zero."""
+    size, low = op("Shape", window), op("CastLike", MASKED, q)
+    k, v = (op("Pad", op("Slice", cache, [0], size, [2]), [0, 0, 0, 0, 0, 0, 1, 0]) for cache in (keys, values))
+    column = op("Max", op("Unsqueeze", op("Transpose", sinks, perm=[0, 2, 1]), [3]), low)
+    added = op("Where", seen, op("CastLike", np.float32(0), q) if bias is None else op("Max", bias, low), low)
+    added = op("Concat", op("Expand", added, op("Concat", op("Shape", column, end=3), size, axis=0)), column, axis=3)
+    attended = op("Attention", split_heads(op, q, heads, head_size), k, v, added, scale=scale)
+    return [_merge_heads(op, attended, heads * value_size)]
+
+
 def _merge_heads(op: Builder, x: Value, width: int) -> Value:
     return op("Reshape", op("Transpose", x, perm=[0, 2, 1, 3]), [0, 0, width])
 
@@ -158,6 +185,28 @@ def select_rows(op: Builder, x: Value, rows: Value) -> list[Value]:
     return [op("GatherND", x, op("Unsqueeze", rows, [2]), batch_dims=1)]
 
 
+def experts(
+    op: Builder, x: Value, ids: Value, weight: Value, *, count: int, slots: int, inputs: int, outputs: int, shared: int
+) -> list[Value]:
+    """[B, T, slots * outputs]: for each of `ids` [B, T, slots], x times that expert's rows of `weight`.
+
+    `weight` is [count * outputs, inputs]. Unless x is `shared` it has inputs for each slot, which are the same where
+    two slots name one expert. This form does every expert's work, as gathering weights for each token would cost more.
+    """
+
+    def take(rows: Value, at: Value, width: int) -> Value:
+        return op("GatherElements", rows, op("Expand", op("Unsqueeze", at, [3]), [1, 1, 1, width]), axis=2)
+
+    if shared:
+        every = op("Reshape", op("MatMul", x, op("Transpose", weight, perm=[1, 0])), [0, 0, count, outputs])
+    else:
+        matches = op("Cast", op("Equal", op("Unsqueeze", ids, [2]), np.arange(count)[:, None]), to=ir.DataType.FLOAT)
+        rows = take(op("Reshape", x, [0, 0, slots, inputs]), op("ArgMax", matches, axis=3, keepdims=0), inputs)
+        matrices = op("Transpose", op("Reshape", weight, [count, outputs, inputs]), perm=[0, 2, 1])
+        every = op("Transpose", op("MatMul", op("Transpose", rows, perm=[0, 2, 1, 3]), matrices), perm=[0, 2, 1, 3])
+    return [op("Reshape", take(every, ids, outputs), [0, 0, slots * outputs])]
+
+
 EXPANSIONS: dict[tuple[str, int], Expansion] = {
     ("Positions", 1): positions,
     ("Mask", 1): mask,
@@ -167,4 +216,7 @@ EXPANSIONS: dict[tuple[str, int], Expansion] = {
     ("Attention", 1): attention,
     ("CrossAttention", 1): cross_attention,
     ("SelectRows", 1): select_rows,
+    ("SinkAttention", 1): sink_attention,
+    ("Recurrence", 1): recurrence,
+    ("Experts", 1): experts,
 }

@@ -46,12 +46,13 @@ _CONTENTS = {
     "conv": "The last rows before a convolution",
     "key": "The KV cache's keys",
     "value": "The KV cache's values",
+    "recurrent": "What a recurrent layer has made of all tokens so far",
     "cross_key": "The source's keys",
     "cross_value": "The source's values",
 }
 _UPDATES = {
     "append": "Bind the input and the output to one buffer. Rows past a sequence's end must be finite.",
-    "replace": "Bind the output to a second buffer, and swap the two after each call.",
+    **dict.fromkeys(("replace", "recur"), "Bind the output to a second buffer, and swap the two after each call."),
     "constant": "Copy the encoder's output of this name into each head's first rows, in this type. Leave the rest 0.",
 }
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ..graph.composites import DOMAIN
 from ..graph.editing import Builder, attributes_of, inputs_of, made_by, nodes_of, only_consumer
 
 _BITS = {ir.DataType.FLOAT: 32, ir.DataType.INT8: 8, ir.DataType.INT4: 4}
@@ -62,6 +63,20 @@ def matmuls_of(model: ir.Model, as_stored: bool = False) -> Iterator[MatMul]:
         bits = known[weights[0].dtype]
         if (bits == 32) == (dequantise is None) and (as_stored or weights[-1].dtype == ir.DataType.FLOAT):
             yield MatMul(node, last, weights, bias, transposed, inputs, outputs, bits, settings.get("block_size"))
+
+
+def expert_matmuls(model: ir.Model) -> Iterator[MatMul]:
+    """The `Experts` of a lifted graph, in fp32. `outputs` counts those of all the experts."""
+    for node in nodes_of(model, "Experts", DOMAIN):
+        dequantise = made_by(node.inputs[2], "DequantizeLinear")
+        weights, settings = (
+            (inputs_of(dequantise), attributes_of(dequantise)) if dequantise else (inputs_of(node)[2:], {})
+        )
+        block, plain = settings.get("block_size"), all(x.is_initializer() for x in weights) and len(weights) <= 2
+        plain = plain and settings.get("axis", 0) == int(bool(block))
+        if plain and weights[0].dtype in _BITS and weights[-1].dtype == ir.DataType.FLOAT:
+            outputs, inputs = weights[0].shape
+            yield MatMul(node, node, weights, None, True, inputs, outputs, _BITS[weights[0].dtype], block)
 
 
 def fuse_transposed_weights(model: ir.Model, as_stored: bool = False) -> int:

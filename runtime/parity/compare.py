@@ -12,11 +12,14 @@ from ..bundle.manifest import StageSpec, StateSpec
 from .cases import Case, Results
 from .metrics import divergence, shifts, sketch_errors, tensor_error
 from .recorder import trace_steps
-from .report import Departure, Measurement, Report
+from .report import ON_GIVEN_ROUTES, Departure, Measurement, Report
+from .routes import takes_routes
 from .tolerances import Tolerances
 
-_METRICS = {"replace": "conv state", "append": "K/V", "constant": "K/V"}
-_STAGE_OF_ROLE = {"conv": "convolution", "cross_key": "cross-attention", "cross_value": "cross-attention"}
+_METRICS = {"replace": "conv state", "append": "K/V", "constant": "K/V", "recur": "recurrent state"}
+_STAGE_OF_ROLE = {"conv": "convolution", "recurrent": "recurrence"} | dict.fromkeys(
+    ("cross_key", "cross_value"), "cross-attention"
+)
 
 
 class Comparison:
@@ -40,11 +43,18 @@ class Comparison:
         self._logits = float(np.median(np.concatenate(sketches)[:, -1])) if sketches else 0.0
         lowering = limits.activations if backend.quantises_activations else limits.lowering
         self._bounds = {"source": (limits.error, limits.state), "canonical": (lowering, lowering)}
+        self._given_routes = takes_routes(manifest)
+        self._own_routes = bool(manifest.routes) and not self._given_routes
+        if self._given_routes:
+            self._name += ON_GIVEN_ROUTES
+            del self._bounds["canonical"]
 
     @np.errstate(all="ignore")
     def add_to(self, report: Report) -> None:
-        report.backends[self._name] = "simulated" if self._simulated else "run"
-        report.measurements += [*self._errors(), *self._quality(), *self._integers()]
+        report.measurements += self._errors()
+        if not self._given_routes:
+            report.backends[self._name] = "simulated" if self._simulated else "run"
+            report.measurements += [*self._quality(), *self._integers()]
         report.departure = report.departure or self.departure()
         layers: dict[int, float] = {}
         for case, actual in self._runs:
@@ -75,6 +85,21 @@ class Comparison:
                 yield name, np.full(1, math.inf)
 
     def _errors(self) -> Iterator[Measurement]:
+        return self._median_errors() if self._own_routes else self._worst_errors()
+
+    def _median_errors(self) -> Iterator[Measurement]:
+        """Over all cases: of the logits, and of the worst state tensor."""
+        for origin, (error, state) in self._bounds.items():
+            logits, traces = list[np.ndarray](), defaultdict[str, list[np.ndarray]](list)
+            for case, actual in (run for run in self._runs if origin in run[0].expected):
+                logits.append(_output_errors(case, origin, actual, self._logits))
+                for name, errors in self._trace_errors(case.expected[origin], actual):
+                    traces[name] += [errors] * (name in self._state)
+            for metric, groups, bound in (("logits", [logits], error), ("state", traces.values(), state)):
+                if medians := [np.median(np.concatenate(parts)) for parts in groups if parts]:
+                    yield Measurement(self._name, origin, "all", f"median {metric}", float(np.max(medians)), bound)
+
+    def _worst_errors(self) -> Iterator[Measurement]:
         for origin, (error, state) in self._bounds.items():
             for case, actual in self._runs:
                 if (expected := case.expected.get(origin)) is None:
@@ -136,7 +161,7 @@ class Comparison:
     def departure(self) -> Departure | None:
         """In the first failing case: the earliest step, and in it the first tensor that is computed."""
         failed = next((found for found in self._errors() if not found.passed), None)
-        if failed is None:
+        if failed is None or self._own_routes:
             return None
         case, actual = next(run for run in self._runs if run[0].name == failed.case)
         expected, (error, state) = case.expected[failed.reference], self._bounds[failed.reference]
@@ -154,7 +179,7 @@ class Comparison:
             if (bad := ~(errors <= bound)).any()
         ]
         # K/V are read after the last step, so they blame the step that wrote a row for later damage to it.
-        staged = [item for item in found if item[2] != output and updates.get(item[2], "replace") == "replace"]
+        staged = [item for item in found if item[2] != output and updates.get(item[2]) not in ("append", "constant")]
         has_stages = bool(compared.keys() - updates.keys())
         step, _, name, worst = min(staged if staged and has_stages else found)
         if (spec := self._declared.get(name)) is not None:

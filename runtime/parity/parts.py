@@ -130,7 +130,7 @@ class _Cuts:
             weights = sum(_weights_behind(x) for x in reads if x not in running) if running.intersection(reads) else 0
             running.update(node.outputs if running.intersection(reads) else ())
             sizes.append(sizes[-1] + weights)
-        ends = {x.name for x in manifest.stages if x.stage in ("embedding", "attention", "feed-forward")}
+        ends = {x.name for x in manifest.stages if x.stage in ("embedding", "attention", "recurrence", "feed-forward")}
         places = [at for at, node in enumerate(self._nodes, 1) if any(x.name in ends for x in node.outputs)]
         places = [at for at in places if self._is_clean(at)] if sizes[-1] > PART_WEIGHTS else []
         starts = [0]

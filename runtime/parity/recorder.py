@@ -9,6 +9,7 @@ import numpy as np
 from ..state.shortlist import likeliest, log_sum_exp
 from .bans import banned_in, centred, leaks, set_apart, shrunk
 from .cases import Case, Results
+from .routes import PREFIX
 
 _SKETCH, _TOP, _DRAWN, _WHOLE_ROWS, _OUTPUT_VALUES = 8, 64, 32, 16, 2**16
 _LOGITS_AT_ONCE = 2**21
@@ -36,7 +37,7 @@ def trace_steps(case: Case, update: str | None, size: int) -> np.ndarray:
     """The step that produced each row of a trace. `update` is a state's rule, and None for a stage."""
     if not case.rows or update == "constant":
         return np.zeros(size, int)
-    if update == "replace":
+    if update in ("replace", "recur"):
         return np.concatenate([np.flatnonzero(row.chunks) for row in case.rows])
     return np.concatenate([row.steps_at(row.traced) for row in case.rows])
 
@@ -58,9 +59,13 @@ class Recorder:
         self._trace(name, row, sum(len(earlier.traced) for earlier in self._case.rows[:row]), values[picked])
 
     def window(self, name: str, row: int, values: np.ndarray) -> None:
-        """The convolution state after a step."""
+        """The convolution or recurrent state after a step."""
         before = sum(np.count_nonzero(earlier.chunks) for earlier in self._case.rows[:row])
         self._trace(name, row, int(before), values.reshape(1, -1))
+
+    def routes(self, name: str, row: int, values: np.ndarray) -> None:
+        """The source's choices for all of a row's tokens."""
+        self._arrays[PREFIX + name][row].append(values[: len(self._case.rows[row].tokens) - 1].astype(np.int32))
 
     def whole(self, name: str, row: int, values: np.ndarray) -> None:
         """A tensor that arrives at once, [..., channels]."""

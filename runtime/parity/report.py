@@ -8,6 +8,8 @@ from mdha.errors import ParityError
 
 BEFORE_ROUNDING = "canonical before rounding"
 """In a back end's place: the fp32 graph from which a reduced precision is made."""
+ON_GIVEN_ROUTES = ", on the source's routes"
+"""After a back end's name, where each token was sent to the experts that the source model chose."""
 
 
 @dataclass(frozen=True)

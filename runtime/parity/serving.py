@@ -31,7 +31,7 @@ def check_serving(backend: Backend, cases: list[Case], comparison: Comparison, r
     chunks, decode, manifest = named["chunks"], named["decode"], backend.manifest
     sizes = chunks.rows[0].chunks
     saved = sum(
-        4 * math.prod(spec.shape) * (len(sizes) if spec.update == "replace" else sum(sizes) / spec.shape[1])
+        4 * math.prod(spec.shape) * (len(sizes) if spec.whole else sum(sizes) / spec.shape[1])
         for spec in manifest.state
     )
     slots = 3 if manifest.limits.max_batch < 3 else None

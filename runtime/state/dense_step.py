@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from ..backends.base import Arrays, Backend, Bindings
 from ..lowering.gpu.shortlist import MOST_TOP, OUTPUTS
-from .buffers import STAGED_IN, STAGED_OUT, StateBuffers
+from .buffers import STAGED_IN, STAGED_OUT, StateBuffers, WholeState
 from .shortlist import Shortlist, holds
 from .slots import PARKED, Feed, Mark, Slot
 from .step_inputs import StepInputs
@@ -14,7 +16,7 @@ Span = tuple[list[Feed], int, int]
 
 
 class DenseStep:
-    """A call reads convolution state from one plane and writes it to the other, for its whole span.
+    """A call reads convolution and recurrent state from one plane and writes it to the other, for its whole span.
 
     Rows that decode together change planes together, so a steady step copies nothing.
     """
@@ -22,7 +24,7 @@ class DenseStep:
     def __init__(self, backend: Backend, buffers: StateBuffers, occupant: Callable[[int], Slot | None]) -> None:
         self._backend, self._buffers, self._occupant = backend, buffers, occupant
         self._inputs, self._most_rows = StepInputs(backend), min(backend.manifest.limits.max_batch, buffers.slots)
-        self._staged = [state for state in buffers.convolutions if state.staged]
+        self._staged = [state for state in buffers.whole if state.staged]
         self._most_top = min(MOST_TOP, backend.manifest.vocab_size - 1)
         self._bindings: dict[tuple[int, int, int], Bindings] = {}
 
@@ -42,10 +44,12 @@ class DenseStep:
         if found is None:
             found = Bindings()
             for state in self._buffers.all:
-                if state.staged and first * state.slot_bytes % self._backend.memory.alignment:
+                if not isinstance(state, WholeState):
+                    start, source, target = first, 0, 0
+                elif state.staged and first * state.slot_bytes % self._backend.memory.alignment:
                     start, source, target = 0, STAGED_IN, STAGED_OUT
                 else:
-                    start, source, target = (first, plane, 1 - plane) if state.update == "replace" else (first, 0, 0)
+                    start, source, target = first, plane, 1 - plane
                 found.inputs += state.bind(start, batch, source)
                 found.outputs += state.bind(start, batch, target, outputs=True)
             self._bindings[first, batch, plane] = found
@@ -115,6 +119,8 @@ class DenseStep:
         for state in staged:
             memory.copy(state.slots(0, batch, STAGED_IN), state.slots(first, batch, plane))
         arrays = self._inputs.fill(feeds, first, lengths, sources)
+        if feeds[0].given:
+            arrays = {**arrays, **_padded(feeds, first, arrays["tokens"].shape)}
         if self._backend.shortlists:
             outputs = self._shortlist(feeds, first, arrays, self.bindings(first, batch, plane))
         else:
@@ -140,3 +146,12 @@ class DenseStep:
             if not all(holds(x, feed.top, feed.banned) for x in feed.shortlists):
                 feed.outputs["logits"] = self._backend.whole_logits(row, feed.wanted)
         return {}
+
+
+def _padded(feeds: list[Feed], first: int, shape: tuple[int, ...]) -> Arrays:
+    """What the feeds give, as [batch, length, values]."""
+    arrays = {name: np.zeros((*shape, x.shape[1]), x.dtype) for name, x in (feeds[0].given or {}).items()}
+    for feed in feeds:
+        for name, rows in (feed.given or {}).items():
+            arrays[name][feed.slot.index - first, : len(rows)] = rows
+    return arrays

@@ -1,5 +1,7 @@
 """A step on a back end that takes packed tokens: prompts, decode rows and drafts share one call."""
 
+import numpy as np
+
 from ..backends.base import Backend, Bindings, Segment
 from .buffers import StateBuffers
 from .slots import Feed, Mark
@@ -22,7 +24,8 @@ class PackedStep:
             segments.append(
                 Segment(slot.index, length, tokens, feed.wanted, read, start, write, feed.draft, slot.source_length)
             )
-        for name, array in self._backend.run_packed(segments, self._bindings).items():
+        given = {name: np.concatenate([(x.given or {})[name] for x in feeds])[None] for name in feeds[0].given or ()}
+        for name, array in self._backend.run_packed(segments, self._bindings, given).items():
             row = 0
             for feed in feeds:
                 count = feed.wanted if name == "logits" else len(feed.tokens)

@@ -25,7 +25,7 @@ _log = logging.getLogger("mdha")
 
 
 class Snapshot(NamedTuple):
-    """A copy of the K/V for tokens `start` to `stop` and the convolution state at `stop`."""
+    """A copy of the K/V for tokens `start` to `stop` and the convolution and recurrent state at `stop`."""
 
     start: int
     stop: int
@@ -49,17 +49,17 @@ class Pool:
         cache_bytes: int = 0,
         max_draft: int = 0,
     ) -> None:
-        limits, spare_rows = backend.manifest.limits, max_draft * backend.packed
+        limits = backend.manifest.limits
         assert limits.max_length and limits.max_chunk
         self.backend, self.max_length, self.max_chunk = backend, limits.max_length, limits.max_chunk
         if state_bytes is not None and backend.manifest.state:
-            slots = slots_within(backend, state_bytes, spare_rows)
+            slots = slots_within(backend, state_bytes, max_draft)
             if not slots:
-                least = StateBuffers(backend, 1, spare_rows).size
+                least = StateBuffers(backend, 1, max_draft).size
                 raise InputError(f"state_bytes is {state_bytes}, but one sequence needs {least}")
         self.max_slots = slots or limits.max_batch
         while True:
-            self.buffers = StateBuffers(backend, self.max_slots, spare_rows)
+            self.buffers = StateBuffers(backend, self.max_slots, max_draft)
             try:
                 self._buffer = self.buffers.reserve(cache_bytes)
                 break
@@ -83,9 +83,8 @@ class Pool:
         """The lowest free slot, as a new sequence. An encoder-decoder's `source` is encoded here, once."""
         slot, memory = self._take(len(source or ())), self.backend.memory
         encoded = self.backend.run("encoder", {"source": np.array([source], np.int64)}) if source else {}
-        for state in self.buffers.all:
-            if state.update == "constant":
-                memory.upload(state.used(slot), state.stored(np.stack([encoded[x.name][0] for x in state.specs])))
+        for state in self.buffers.sources:
+            memory.upload(state.used(slot), state.stored(np.stack([encoded[x.name][0] for x in state.specs])))
         return self._register(slot)
 
     def fork(self, parent: Slot, at: Bookmark | None = None) -> Slot:
@@ -93,9 +92,8 @@ class Pool:
         slot = self._take(parent.source_length)
         source = parent if at is None else replace(parent, mark=Mark(at.length, 0))
         self.copy(slot, source)
-        for state in self.buffers.all:
-            if state.update == "constant":
-                self.backend.memory.copy(state.used(slot), state.used(parent))
+        for state in self.buffers.sources:
+            self.backend.memory.copy(state.used(slot), state.used(parent))
         if at is not None:
             self.rewind(slot, at)
         return self._register(slot)
@@ -104,17 +102,17 @@ class Pool:
         """Makes `slot` the same sequence as `source`. Their first `start` tokens and their source are alike already."""
         slot.mark = Mark(source.length, 0)
         for state in self.buffers.all:
-            if state.update != "constant":
+            if state not in self.buffers.sources:
                 self.backend.memory.copy(state.used(slot, start), state.used(source, start))
 
     def bookmark(self, slot: Slot) -> Bookmark:
         download = self.backend.memory.download
-        return Bookmark(slot, slot.length, [download(state.used(slot)) for state in self.buffers.convolutions])
+        return Bookmark(slot, slot.length, [download(state.used(slot)) for state in self.buffers.whole])
 
     def rewind(self, slot: Slot, to: Bookmark) -> None:
         """Takes back what `slot` was fed since. It copies no K/V."""
         plane = 0 if slot.mark.plane else 1
-        for state, saved in zip(self.buffers.convolutions, to.convolutions, strict=True):
+        for state, saved in zip(self.buffers.whole, to.whole, strict=True):
             self.backend.memory.upload(state.rows(slot.index, plane), saved)
         slot.mark = Mark(to.length, plane)
 
@@ -141,16 +139,12 @@ class Pool:
     def commit(self, feed: Feed, rejected: int = 0) -> None:
         """Makes a step the sequence's state, but for the last `rejected` tokens of its draft.
 
-        A dense step has convolution state for its last token only. There a rejection rewinds the whole step.
+        Where some state cannot take tokens back, a rejection rewinds the whole step.
         """
         assert feed.end is not None and rejected <= feed.draft
         length, plane, start = feed.end
-        if not rejected:
-            feed.slot.mark = feed.end
-        elif self.backend.packed:
-            feed.slot.mark = Mark(length - rejected, plane, start - rejected)
-        elif not self.buffers.convolutions:
-            feed.slot.mark = Mark(length - rejected, plane)
+        if not rejected or self.buffers.takes_back:
+            feed.slot.mark = Mark(length - rejected, plane, max(start - rejected, 0)) if rejected else feed.end
 
     def step(
         self, slots: Sequence[Slot], tokens: Sequence[Sequence[int]], counts: Sequence[int] | None = None
@@ -191,9 +185,8 @@ class Pool:
     def read(self, slot: Slot, updates: Sequence[str]) -> dict[str, np.ndarray]:
         """The slot's state of these kinds, as float32 [tokens, channels], for the parity gate."""
         found: dict[str, np.ndarray] = {}
-        lengths = {"append": slot.length, "constant": slot.source_length}
-        for state in (state for state in self.buffers.all if state.update in updates):
-            tensors = state.by_token(self.backend.memory.download(state.used(slot)))[:, : lengths.get(state.update)]
+        for state in (state for state in self.buffers.all if state.specs[0].update in updates):
+            tensors = state.by_token(self.backend.memory.download(state.used(slot)))[:, : state.length(slot)]
             found |= {spec.name: rows for spec, rows in zip(state.specs, tensors, strict=True)}
         return found
 
@@ -215,15 +208,8 @@ class Pool:
             raise InputError(
                 f"all {self.max_slots} sequence slots are in use; close one, or load with more state_bytes"
             )
-        memory = self.backend.memory
         for state in self.buffers.all:
-            if state.update == "replace":
-                # An idle row of a dense step reads either plane, and must not find an old NaN there.
-                for plane in range(1 if self.backend.packed else PARKED):
-                    memory.copy(state.rows(index, plane), state.initial())
-            elif self.backend.reads_whole_window or (state.update == "constant" and not self.backend.packed):
-                for offset in state.offsets(index):
-                    memory.zero(self._buffer, offset, state.slot_bytes)
+            state.clear(self.backend, index)
         return Slot(index, source_length, Mark(0, 0))
 
     def _register(self, slot: Slot) -> Slot:
@@ -231,7 +217,7 @@ class Pool:
         return slot
 
     def _run_in_chunks(self, feed: Feed) -> None:
-        """The sequence's own convolution state is parked, while a stand-in for it goes ahead."""
+        """The sequence's own whole state is parked, while a stand-in for it goes ahead."""
         slot, unwanted = feed.slot, len(feed.tokens) - feed.wanted
         if slot.mark.plane != PARKED:
             self.buffers.move(slot, PARKED)

@@ -1,7 +1,7 @@
 """Saved state for prompts that come again.
 
-K/V can be cut at any token, but the convolution state exists only where it was saved. So the cache is
-a tree of segments, each with the K/V of its own tokens and the convolution state at its end.
+K/V can be cut at any token, but convolution and recurrent state exist only where they were saved. So the cache is
+a tree of segments, each with the K/V of its own tokens and that other state at its end.
 
 A hit tells a client that someone sent the same tokens before. So where a prompt is saved depends on that prompt alone,
 and a guess at another's must get a whole message, a whole interval or the whole prompt right. Nor may a guess that was
@@ -11,6 +11,7 @@ completion resumes from a prompt that it extends, but leaves the cache as it wou
 
 import hashlib
 import json
+import math
 from array import array
 from bisect import bisect
 from collections import OrderedDict
@@ -21,12 +22,14 @@ from itertools import pairwise
 import numpy as np
 
 from ..backends.memory import aligned
+from ..bundle.manifest import Manifest
 from .pool import Pool, Snapshot
 from .shortlist import Row, holds
 from .slots import Slot
 
 BLOCK = 128
-"""The interval at which a prompt is saved, in tokens."""
+"""The least interval at which a prompt is saved, in tokens."""
+_MOST_BLOCKS, _BYTES_PER_BLOCK = 8, 2**22
 SCOPE_OPTIONS = ("cache_salt", "prompt_cache_key", "user", "safety_identifier")
 _OVERHEAD_BYTES = 4096  # Counted per segment, so that tiny ones are bounded too.
 
@@ -37,13 +40,19 @@ def cache_scope(options: Mapping[str, object]) -> bytes:
     return b"" if all(x is None for x in values) else hashlib.sha256(json.dumps(values).encode()).digest()
 
 
-def save_points(length: int, message_ends: Sequence[int]) -> list[int]:
+def interval_of(manifest: Manifest) -> int:
+    """Each snapshot holds all the recurrent state, so where that is large they lie further apart."""
+    size = sum(4 * math.prod(spec.shape) for spec in manifest.state if spec.update == "recur")
+    return BLOCK * min(1 + size // _BYTES_PER_BLOCK, _MOST_BLOCKS)
+
+
+def save_points(length: int, message_ends: Sequence[int], step: int = BLOCK) -> list[int]:
     """Where a prompt is saved. Each place ends a step, so short messages in the middle of a chat are saved together."""
     anchors = [0]
     for end in message_ends:
-        if anchors[-1] < end < length and (end - anchors[-1] >= BLOCK or end in (message_ends[0], message_ends[-1])):
+        if anchors[-1] < end < length and (end - anchors[-1] >= step or end in (message_ends[0], message_ends[-1])):
             anchors.append(end)
-    return [x for start, stop in pairwise([*anchors, length]) for x in (*range(start + BLOCK, stop, BLOCK), stop)]
+    return [x for start, stop in pairwise([*anchors, length]) for x in (*range(start + step, stop, step), stop)]
 
 
 def resume_points(whole: Sequence[int], answers: Sequence[range] | None) -> set[int]:
@@ -81,7 +90,7 @@ class PrefixCache:
     """Shares out the `budget` bytes that the pool has reserved, and drops the least recently used segments first."""
 
     def __init__(self, pool: Pool, budget: int) -> None:
-        self._pool, self._budget = pool, budget
+        self._pool, self._budget, self.interval = pool, budget, interval_of(pool.backend.manifest)
         self.clear()
 
     def clear(self) -> None:
@@ -112,7 +121,7 @@ class PrefixCache:
         self._touch(whole)
         found = whole
         if extends and whole.stop < len(prompt):  # Not past the next place that it would save.
-            before = min(whole.stop - whole.stop % BLOCK + BLOCK, len(prompt))
+            before = min(whole.stop - whole.stop % self.interval + self.interval, len(prompt))
             found = self._deepest(prompt[: before - 1], scope, range(before))
         for segment in reversed(_path(found)):
             self._pool.restore(slot, segment.snapshot)

@@ -1,6 +1,6 @@
 """A sequence's place in the pool, and its part in a step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,8 +9,8 @@ import numpy as np
 from .shortlist import Row
 
 PARKED = 2
-"""A slot has three planes for its convolution state. A step reads one and writes 0 or 1, so this one is never
-overwritten."""
+"""A slot has three planes for its convolution and recurrent state. A step reads one and writes 0 or 1, so this one
+is never overwritten."""
 
 
 class Mark(NamedTuple):
@@ -42,7 +42,7 @@ class Bookmark(NamedTuple):
 
     slot: Slot
     length: int
-    convolutions: list[np.ndarray]
+    whole: list[np.ndarray]
 
 
 @dataclass(eq=False, slots=True)
@@ -60,6 +60,8 @@ class Feed:
     banned: np.ndarray | None = None
     targets: Sequence[int] = ()
     """Empty, or for each wanted row the id whose log-probability goes into `logprobs`."""
+    given: Mapping[str, np.ndarray] | None = None
+    """More inputs of the graph, with a row for each token. The gate gives the source model's routes so."""
     outputs: dict[str, np.ndarray] = field(default_factory=dict)
     """With a `top`, a GPU may leave the "logits" out. `rows` has them either way."""
     shortlists: Sequence[Row] = ()

@@ -1,6 +1,7 @@
 // ATTENTION: the queries x attend to the keys a and the values b, with ALiBi slopes c and a bias d [1, heads, rows, keys].
-// The numbers are the heads, the sliding window or 0, and whether it is cross-attention. The factors are the scale and
-// the soft cap or 0. As in the canonical graph, the bias is -3e4 at least.
+// The sinks e are one more score for each head, of a key whose value is 0. The numbers are the heads, the sliding window
+// or 0, and whether it is cross-attention. The factors are the scale and the soft cap or 0.
+// As in the canonical graph, the bias is -3e4 at least.
 //
 // Values lie [slots, heads, capacity, size], and keys [slots, heads, capacity / KEY_TILE, size, KEY_TILE], so the
 // lanes go across keys for the scores and no sum crosses lanes. Each SPAN of keys, counted from the start of the
@@ -68,7 +69,7 @@ typedef struct {
   const float *q, *bias;
   float* y;
   int64_t first, stop;  // the keys that it sees
-  float slope;
+  float slope, sink;
 } Query;
 
 // Turns a query's products with the keys from `start` on into its scores. Returns the greatest.
@@ -148,12 +149,13 @@ KERNEL void merge_partials(float* into, const float* from, int64_t count, int64_
 
 INLINE Query query_of(const Run* run, const Step* step, const Block* block, int64_t token, int64_t head) {
   const int64_t row = block->segment->offset + token;
-  const float *slopes = row_of(run, step->c, 0, 0), *bias = row_of(run, step->d, 0, 0);
+  const float *slopes = row_of(run, step->c, 0, 0), *bias = row_of(run, step->d, 0, 0), *sinks = row_of(run, step->e, row, 0);
   const int64_t* shape = run->buffers[step->d.buffer].shape;
   return (Query){(float*)row_of(run, step->x, row, 0) + head * run->buffers[step->a.buffer].shape[3],
                  bias ? bias + ((shape[1] > 1 ? head : 0) * shape[2] + (shape[2] > 1 ? row : 0)) * shape[3] : NULL,
                  (float*)row_of(run, step->y, row, 0) + head * run->buffers[step->b.buffer].shape[3],
-                 first_key(step, block->segment, token), stop_key(step, block->segment, token), slopes ? slopes[head] : 0};
+                 first_key(step, block->segment, token), stop_key(step, block->segment, token), slopes ? slopes[head] : 0,
+                 sinks ? sinks[head] : 0};
 }
 
 KERNEL void attend(const Run* run, const Stage* stage, int64_t task) {
@@ -169,6 +171,8 @@ KERNEL void attend(const Run* run, const Stage* stage, int64_t task) {
   _Alignas(64) float merged[block.count * size], own[FLOAT_ROWS * size];
   float* shared = split ? run->partials + block.index * stage->spans * span_floats : NULL;
   clear_partials(merged, block.count, size);
+  for (int64_t i = 0; i < block.count && step->e.width; ++i)  // A softmax that has seen the sink alone.
+    merged[(i + 1) * size - LANES] = MOST(-3e4f, queries[i].sink), merged[(i + 1) * size - LANES + 1] = 1;
 
   for (int64_t span = block.from; span < block.to; ++span)
     for (int64_t i = 0; i < block.count; i += FLOAT_ROWS) {

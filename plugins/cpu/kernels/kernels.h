@@ -4,7 +4,9 @@
 #include "../tasks.h"
 #include "attention.h"
 #include "convolution.h"
+#include "experts.h"
 #include "matmul.h"
+#include "recurrence.h"
 #include "rows.h"
 
 TARGETED void KERNELS(const Run* run, const Stage* stage, int64_t task, int64_t thread) {
@@ -14,10 +16,13 @@ TARGETED void KERNELS(const Run* run, const Stage* stage, int64_t task, int64_t 
       for (int64_t index = 0; index < stage->count; ++index) run_on_row(run, step + index, row, thread);
   } else if (step->kind == ATTENTION) {
     attend(run, stage, task);
+  } else if (step->kind == RECURRENCE) {
+    recur(run, step, task);
   } else {
-    const int64_t panels = PARTS(step->y.width, PANEL);
+    const int64_t panels = PARTS(columns_of(step), PANEL);
     const int64_t first = share(panels, stage->tasks, task), stop = share(panels, stage->tasks, task + 1);
     if (step->kind == MATMUL) matmul(run, step, stage->rows, first, stop);
+    if (step->kind == EXPERTS) multiply_by_experts(run, step, stage->rows, first, stop);
     // After a matmul, these columns are still in this thread's cache.
     if (step->c.width) convolve(run, step, first * PANEL, LEAST(stop * PANEL, step->y.width));
   }

@@ -137,9 +137,7 @@ TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6)
 #define BY_ROWS(name, rows) \
   ((rows) == 1 ? name##_1 : (rows) == 2 ? name##_2 : (rows) == 3 ? name##_3 : (rows) == 4 ? name##_4 : (rows) == 5 ? name##_5 : name##_6)
 
-KERNEL void matmul(const Run* run, const Step* step, int64_t rows, int64_t first_panel, int64_t stop_panel) {
-  const Matmul p = {matrix_of(run, step), row_of(run, step->x, 0, 0), row_of(run, step->b, 0, 0), row_of(run, step->y, 0, 0),
-                    run->buffers[step->x.buffer].row_bytes, stride_of(run, step->y), step->y.width};
+KERNEL void multiply_panels(const Matmul p, int64_t rows, int64_t first_panel, int64_t stop_panel) {
   const int floats = p.m.bits == 32;
   const int64_t height = floats ? FLOAT_ROWS : INTEGER_ROWS, depth = floats ? FLOAT_DEPTH : p.m.inputs, tiles = PARTS(rows, height);
   for (int64_t panel = first_panel; panel < stop_panel; ++panel)
@@ -153,6 +151,12 @@ KERNEL void matmul(const Run* run, const Step* step, int64_t rows, int64_t first
         else BY_ROWS(integer_tile, LEAST(rows - row, height))(&p, panel, row, fetch);
       }
     }
+}
+
+INLINE void matmul(const Run* run, const Step* step, int64_t rows, int64_t first_panel, int64_t stop_panel) {
+  const Matmul p = {matrix_of(run, step), row_of(run, step->x, 0, 0), row_of(run, step->b, 0, 0), row_of(run, step->y, 0, 0),
+                    run->buffers[step->x.buffer].row_bytes, stride_of(run, step->y), step->y.width};
+  multiply_panels(p, rows, first_panel, stop_panel);
 }
 
 // QUANTIZE: y is x rounded to int8 group by group. The numbers are those of the matrix that it is for.

@@ -120,7 +120,10 @@ INLINE void run_on_row(const Run* run, const Step* step, int64_t row, int64_t th
       for (int64_t i = 0; i < step->y.width; ++i) y[i] = total_of(x + i * size, size) / step->numbers[1];
       break;
     case LOOKUP: look_up(run, step, *(const int64_t*)x + (*(const int64_t*)x < 0 ? step->numbers[4] : 0), y); break;
-    case QUANTIZE: quantize(run, step, x, (int8_t*)y); break;
+    case QUANTIZE:  // Experts have several inputs in a row.
+      for (int64_t i = 0, count = step->x.width / size; i < count; ++i)
+        quantize(run, step, x + i * size, (int8_t*)(y + i * (step->y.width / count)));
+      break;
     case NORM: normalise(step, x, a, b, y); break;
     case ROTARY: rotate(step, x, a, b, y); break;
     case WRITE_KEYS:

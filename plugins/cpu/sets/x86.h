@@ -14,6 +14,13 @@
 
 INLINE float from_half(uint16_t x) { return _cvtsh_ss(x); }
 
+// Returns what `restore_denormals` takes.
+INLINE unsigned flush_denormals(void) {
+  const unsigned mode = _mm_getcsr();
+  return _mm_setcsr(mode | _MM_FLUSH_ZERO_ON), mode;
+}
+INLINE void restore_denormals(unsigned mode) { _mm_setcsr(mode); }
+
 #define FOLD(kind, low, high)                                                                   \
   const __m256 eight = _mm256_##kind##_ps(low, high);                                           \
   __m128 four = _mm_##kind##_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1)); \

@@ -4,6 +4,7 @@ onnxruntime's fused kernels ignore `counts`, so the back end that uses them give
 whole chunk or nothing. Each rewrite returns how many sites it changed.
 """
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
@@ -14,7 +15,7 @@ from ...graph.editing import Builder, attributes_of, inputs_of, nodes_of, take_o
 from ..attention_sites import AttentionSite, attention_sites
 from ..emulation import emulate_narrow_floats
 from ..integer import fuse_integer_products, gather_integer_rows
-from ..matmuls import fuse_transposed_weights, matmuls_of, other_matmuls
+from ..matmuls import expert_matmuls, fuse_transposed_weights, matmuls_of, other_matmuls
 from .emit import Target
 from .packed import is_simulated, obstacles, pack
 from .programs import lower_to_programs
@@ -32,11 +33,12 @@ def lower_for_cpu(
     Given a generator's `state`, its graph becomes a packed step if it can, with K/V in `kv_dtype`.
     """
     lift(model)
-    integers = sum(site.bits < 32 for site in matmuls_of(model))
+    integers = sum(site.bits < 32 for site in (*matmuls_of(model), *expert_matmuls(model)))
+    composites = Counter(node.op_type for node in model.graph if node.domain == DOMAIN)
     packed, convolutions, attentions = None, 0, 0
     if target and state is not None and not is_simulated(model) and not obstacles(model, state):
         packed = pack(model, state, kv_dtype)
-        convolutions, attentions = (len([*nodes_of(model, kind, DOMAIN)]) for kind in ("CausalConv", "Attention"))
+        convolutions, attentions = composites["CausalConv"], composites["Attention"] + composites["SinkAttention"]
     products = lower_to_programs(model, target, keep, packed) if target else 0
     fuse_integer_products(model)
     tidy(model)
@@ -48,6 +50,8 @@ def lower_for_cpu(
         "emulated roundings": 0 if packed else emulate_narrow_floats(model),
         "fused convolutions": convolutions + fuse_convolutions(model),
         "fused attentions": attentions + fuse_attentions(model),
+        "fused recurrences": composites["Recurrence"] if packed else 0,
+        "sparse experts": composites["Experts"] - len([*nodes_of(model, "Experts", DOMAIN)]),
         "transposed products": fuse_transposed_weights(model),
     }
     expand(model)
@@ -62,7 +66,9 @@ def missed_kernels(model: ir.Model, state: Sequence[StateSpec] | None = None) ->
     lift(model)
     if is_simulated(model):
         return ["the CPU has no kernels for 16-bit or 8-bit floats, so it simulates them on onnxruntime's"]
-    dense = "so on the CPU every attention and convolution runs on onnxruntime's kernels, without packed steps"
+    dense = (
+        "so on the CPU every attention, convolution and recurrence runs on onnxruntime's kernels, without packed steps"
+    )
     missed = [f"{obstacle}, {dense}" for obstacle in ([] if state is None else obstacles(model, state))]
     return missed + [
         f"{x.name} {why}, so on the CPU it runs on onnxruntime's kernel" for x, why in other_matmuls(model)

@@ -12,22 +12,25 @@ from mdha.plugins.program import Kind, Role, Rows, View
 from ...bundle.manifest import StateSpec
 from ...graph.composites import DOMAIN, MEMBER
 from ...graph.editing import Builder, array_of, attributes_of, inputs_of, made_by, nodes_of, tidy
+from ...graph.recurrence import DECAYS
 from ..emulation import NARROW
-from .emit import PackedInputs, Writer, is_constant
+from .emit import PackedInputs, Writer, constant, is_constant
 
 PLACES, SEGMENTS = "mdha.places", "mdha.segments"
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Where")
-STATEFUL = ("CausalConv", "CacheWrite", "Attention", "CrossAttention")
+_ATTENTIONS = ("Attention", "SinkAttention")
+STATEFUL = ("CausalConv", "CacheWrite", "CrossAttention", "Recurrence", *_ATTENTIONS)
 
 # Who may read what differs between the rows of a batch, and as which of its inputs.
 _STEP_READERS = {
     "positions": {("Positions", 1), ("CacheWrite", 2)},
-    "counts": {("CausalConv", 2)},
+    "counts": {("CausalConv", 2), ("Recurrence", 4)},
     "source_counts": {("CrossAttention", 3)},
     "source_window": {("CrossAttention", 4)},
 }
 _STATE_READERS = {
     "conv": {("CausalConv", 1)},
+    "recurrent": {("Recurrence", 3)},
     "key": {("CacheWrite", 0)},
     "value": {("CacheWrite", 0)},
     "cross_key": {("CrossAttention", 1)},
@@ -54,7 +57,10 @@ def _obstacles(model: ir.Model, state: Sequence[StateSpec]) -> Iterator[tuple[ir
     for name, readers in allowed.items():
         for node, index in inputs[name].uses() if name in inputs else ():
             if node.domain != DOMAIN or (node.op_type, index) not in readers:
-                yield node, "is not a convolution or an attention as mdha writes them, but works on a sequence's state"
+                yield (
+                    node,
+                    "works on a sequence's state, and is no convolution, attention or recurrence that mdha fuses",
+                )
     specs = {inputs[spec.name]: spec for spec in state if spec.name in inputs}
     for node in (node for node in model.graph if node.domain == DOMAIN):
         operands = inputs_of(node)
@@ -72,7 +78,7 @@ def _wired() -> Iterator[tuple[str, str, int]]:
 
 def _reasons(node: ir.Node, specs: dict[ir.Value, StateSpec], window: ir.Value | None) -> Iterator[str]:
     operands = inputs_of(node)
-    if node.op_type == "Attention":
+    if node.op_type in _ATTENTIONS:
         mask = made_by(operands[4], "Mask")
         if not mask or not made_by(mask.inputs[0], "Positions") or not mask.inputs[1] is operands[3] is window:
             yield "has a mask that is neither causal nor a sliding window"
@@ -81,25 +87,29 @@ def _reasons(node: ir.Node, specs: dict[ir.Value, StateSpec], window: ir.Value |
         if not all(made_by(cache, "CacheWrite") for cache in operands[1:3]):
             yield "does not read its keys and values straight from a cache"
         return
-    held = {"CausalConv": operands[1:2], "CacheWrite": operands[:1], "CrossAttention": operands[1:3]}[node.op_type]
+    held = {"CausalConv": operands[1:2], "CacheWrite": operands[:1], "CrossAttention": operands[1:3]}.get(
+        node.op_type, operands[3:4]
+    )
     if not all(value in specs for value in held):
         yield "has state that the manifest does not declare"
         return
     spec, result = specs[held[0]], node.outputs[-1]
     if spec.output and (len(held[0].uses()) > 1 or result.name != spec.output):
         yield "shares its state with another node, or does not write it back"
-    if node.op_type == "CausalConv":
+    if spec.whole:
         if result.uses():
             yield "has state that another node reads"
-        if not all(is_constant(value) for value in operands[3:] if value):
+        if (size := attributes_of(node).get("key_size", 0)) > native.MAX_KEY_SIZE:
+            yield f"has keys of size {size}, and the kernels take up to {native.MAX_KEY_SIZE}"
+        if node.op_type == "CausalConv" and not all(is_constant(value) for value in operands[3:] if value):
             yield "has weights that are computed, and not stored"
         return
     if (size := max(specs[value].shape[2] for value in held)) > native.MAX_HEAD_SIZE:
         yield f"has heads of size {size}, and the kernels take up to {native.MAX_HEAD_SIZE}"
     if spec.shape[1] % native.KEY_TILE:
         yield f"has a cache whose capacity is no multiple of {native.KEY_TILE}"
-    wanted = DOMAIN, "Attention", 1 if spec.role == "key" else 2
-    if spec.output and any((reader.domain, reader.op_type, at) != wanted for reader, at in result.uses()):
+    wanted = [(DOMAIN, kind, 1 if spec.role == "key" else 2) for kind in _ATTENTIONS]
+    if spec.output and any((reader.domain, reader.op_type, at) not in wanted for reader, at in result.uses()):
         yield f"has a cache that is read as something other than the {spec.role}s of an attention"
 
 
@@ -122,7 +132,7 @@ def pack(model: ir.Model, state: Sequence[StateSpec], kv_dtype: ir.DataType) -> 
     for spec in (spec for spec in state if spec.name in inputs):
         value = inputs[spec.name]
         value.meta["shape"], value.shape = tuple(spec.shape), None
-        value.type = ir.TensorType(ir.DataType.FLOAT if spec.update == "replace" else kv_dtype)
+        value.type = ir.TensorType(ir.DataType.FLOAT if spec.whole else kv_dtype)
     written = {spec.output for spec in state}
     for value in [value for value in graph.outputs if value.name in written]:
         graph.outputs.remove(value)
@@ -217,10 +227,15 @@ def _cache_write(writer: Writer, step: PackedInputs, node: ir.Node) -> bool:
 def _attention(writer: Writer, step: PackedInputs, node: ir.Node) -> bool:
     (source, keys, values, *rest), settings = inputs_of(node), attributes_of(node)
     program, heads, cross = writer.program, settings["heads"], node.op_type == "CrossAttention"
-    bias = (*rest, None)[2]
-    if bias in writer.views or (x := writer.read(source, (step.rows, (heads * keys.meta["shape"][2],)))) is None:
+    sinks = rest.pop(2) if node.op_type == "SinkAttention" else None
+    bias, floor = (*rest, None)[2], sinks and _per_token(writer, step, sinks, heads)
+    if (
+        bias in writer.views
+        or (sinks and not floor)
+        or (x := writer.read(source, (step.rows, (heads * keys.meta["shape"][2],)))) is None
+    ):
         return False
-    role, operands, span = Role.SOURCE_CACHE if cross else Role.CACHE, dict[str, View | None](x=x), 0
+    role, operands, span = Role.SOURCE_CACHE if cross else Role.CACHE, dict[str, View | None](x=x, e=floor), 0
     for name, cache in (("a", keys), ("b", values)):
         operands[name] = _state(writer, step, role, cache)
         operands[f"after_{name}"] = writer.once((program, cache), lambda: None)
@@ -231,6 +246,27 @@ def _attention(writer: Writer, step: PackedInputs, node: ir.Node) -> bool:
         operands["d"] = bias and program.input(Role.BIAS, bias, step.rows, number=heads)
     shape, factors = [heads * values.meta["shape"][2]], [settings["scale"], settings.get("softcap", 0)]
     return writer.take([node], program.add(Kind.ATTENTION, step.rows, shape, [heads, span, cross], factors, **operands))
+
+
+def _per_token(writer: Writer, step: PackedInputs, value: ir.Value, width: int) -> View | None:
+    """A constant that is spread over the tokens stays one row."""
+    spread = made_by(value, "Expand")
+    if spread and (row := constant(spread.inputs[0])) is not None and row.shape == (width,):
+        return writer.program.constant(row)
+    return writer.read(value, (step.rows, (width,)))
+
+
+def _recurrence(writer: Writer, step: PackedInputs, node: ir.Node) -> bool:
+    (q, k, v, state, _, *gates), settings = inputs_of(node), attributes_of(node)
+    heads, key_heads, size, width = (settings[x] for x in ("heads", "key_heads", "key_size", "value_size"))
+    decay = DECAYS.index(settings["decay"])
+    widths = key_heads * size, key_heads * size, heads * width, heads * (0, 1, size, size * width)[decay], heads
+    views = [_per_token(writer, step, x, n) for x, n in zip((q, k, v, *gates), widths, strict=False)]
+    if None in views:
+        return False
+    operands = dict(zip("xabce", views, strict=False), d=_state(writer, step, Role.RECURRENT, state))
+    numbers = heads, key_heads, size, decay
+    return writer.take([node], writer.program.add(Kind.RECURRENCE, step.rows, [heads * width], numbers, (), **operands))
 
 
 def _select_rows(writer: Writer, step: PackedInputs, node: ir.Node) -> bool:
@@ -246,6 +282,8 @@ _LOWERINGS = {
     "CacheWrite": _cache_write,
     "CausalConv": _convolution,
     "CrossAttention": _attention,
+    "Recurrence": _recurrence,
     "Rotary": _rotary,
+    "SinkAttention": _attention,
     "SelectRows": _select_rows,
 }

@@ -32,7 +32,7 @@ def lower_for_tensorrt(model: ir.Model, plugin: bool, form: Form = "fused", voca
     TensorRT 11.1 and 11.2 attend past that length.
     """
     lift(model)
-    sites = {"plugin convolutions": insert_plugin(model) if plugin else 0}
+    sites = {"plugin convolutions": insert_plugin(model) if plugin else 0, "sparse experts": gather_experts(model)}
     expand(model)
     restore_side_by_side(model)
     sites |= {"widened integers": widen_integers(model), "substituted operators": substitute_operators(model)}
@@ -54,6 +54,19 @@ def lower_for_tensorrt(model: ir.Model, plugin: bool, form: Form = "fused", voca
         add_shortlist(model, vocab_size)
         drop_unread_inputs(model)
     return {name: count for name, count in sites.items() if count}
+
+
+def gather_experts(model: ir.Model) -> int:
+    """A token reads its own experts' weights alone. TensorRT fuses this form, but would copy them for a MatMul."""
+    sites = list(nodes_of(model, "Experts", DOMAIN))
+    for node in sites:
+        (x, ids, weight), settings, op = inputs_of(node), attributes_of(node), Builder()
+        inputs, outputs = settings["inputs"], settings["outputs"]
+        chosen = op("Gather", op("Reshape", weight, [settings["count"], outputs, inputs]), ids)
+        wide = (op("Cast", y, to=ir.DataType.FLOAT) for y in (chosen, op("Reshape", x, [0, 0, -1, 1, inputs])))
+        sums = op("Reshape", op("ReduceSum", op("Mul", *wide), [4], keepdims=0), [0, 0, settings["slots"] * outputs])
+        op.replace(node, [op("Cast", sums, to=node.outputs[0].dtype)])
+    return len(sites)
 
 
 def restore_side_by_side(model: ir.Model) -> None:
