@@ -133,6 +133,7 @@ def _drafted(job: "Task", folder: Path, progress: Progress, **settings: Any) -> 
         preconditions=preconditions.spec if preconditions else None,
         state=job.state(),
         stages=job.stages(),
+        routes=list(job.routes),
         text=job.text,
         head=job.head,
         image=job.image,

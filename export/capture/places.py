@@ -1,6 +1,7 @@
 """Where in the user's code something happened, and what kind of statement stands there."""
 
 import ast
+import inspect
 import linecache
 import os
 import re
@@ -66,6 +67,14 @@ def is_library(file: str) -> bool:
 
 def module_paths(root: nn.Module) -> dict[int, str]:
     return {id(part): path for path, part in root.named_modules()}
+
+
+def scopes_of(module: nn.Module) -> list[dict[str, Any]]:
+    """The global names of each file, but torch's own, with a part's `forward` or a function that a part holds."""
+    held = [x for part in module.modules() for x in vars(part).values() if inspect.isfunction(x)]
+    methods = map(inspect.unwrap, [*held, *(kind.forward for kind in {type(part) for part in module.modules()})])
+    scopes = {id(scope): scope for method in methods if (scope := getattr(method, "__globals__", None))}
+    return [scope for scope in scopes.values() if not scope.get("__name__", "").startswith("torch.")]
 
 
 def frames() -> Iterator[FrameType]:

@@ -1,14 +1,14 @@
 """A generator's forward pass as a functional graph, for one row of symbolic length."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch._decomp import get_decompositions
 from torch.export import ExportedProgram
 
@@ -16,10 +16,15 @@ from mdha.errors import InputError
 from mdha.runtime.bundle.manifest import TensorSpec
 
 from .checks import decisions
+from .experts import as_indexed_experts
 from .guards import Condition, at_sizes
+from .loop_folding import fold_loops
+from .loops import ROUNDS, Loops
 from .masked_index import Picks, Selections
 from .nodes import Partial, ancestors, descendants, name_of
-from .refusals import SCAN, refused, refused_by
+from .places import scopes_of
+from .refusals import refused_by
+from .scans import as_recurrences
 from .signature import LEAST_PROBABILITY, Signature
 from .tracing import Trace, capture, reported
 
@@ -27,7 +32,6 @@ aten = torch.ops.aten
 _WHOLE = {"linear", "matmul", "scaled_dot_product_attention", "layer_norm", "rms_norm", "silu", "softplus", "elu"}
 _WHOLE |= {"unfold", "roll", "flip", "cumprod", "polar", "complex", "leaky_relu", "hardtanh", "reshape", "nan_to_num"}
 _WHOLE |= {f"{kind}_pad{rank}d" for kind in ("replication", "reflection") for rank in (1, 2, 3)}
-_RECURRENT = {"lstm": "an LSTM", "gru": "a GRU", "rnn_tanh": "an RNN", "rnn_relu": "an RNN"}
 _SOURCE_LENGTH = 7
 
 
@@ -107,20 +111,26 @@ def _picks_rows(node: fx.Node) -> bool:
     return name_of(node) == "nonzero" or (name_of(node) == "index" and any(masks))
 
 
-def traced(signature: Signature, length: int, picks: Picks | None) -> Program:
+def traced(signature: Signature, length: int, picks: Picks | None, scopes: Sequence[dict[str, Any]] = ()) -> Program:
+    """`scopes` are the global names of more files with a loop over the tokens, beside those of the module's classes."""
     rows = signature.rows(length, _SOURCE_LENGTH + (length == _SOURCE_LENGTH))
     specs = [TensorSpec(name=axis, dtype="int64", shape=[1, axis]) for axis in ("length", "source_length")[: len(rows)]]
     asked: set[Any] = set()
-    trace = capture(
-        signature.module, signature.logits, rows, specs, partial(Selections, picks, asked) if picks else nullcontext
-    )
+    loops = list(scopes)
+    call = partial(with_known_operators, signature, loops)
+    trace = capture(signature.module, call, rows, specs, partial(Selections, picks, asked) if picks else nullcontext)
+    loops += [x.place.scope for x in trace.guards() if x.counts and x.place and "range(" in x.place.code]
+    if new := [
+        scope for scope in loops if not any(scope is known for known in [*scopes, *scopes_of(signature.module)])
+    ]:
+        return traced(signature, length, picks, [*scopes, *new])
     if trace.program is None:
         assert trace.error is not None
         raise trace.error
     trace.reads |= asked
-    _refuse_recurrence(trace.program, signature.paired)
     with reported():
         exported = trace.program.run_decompositions(dict(_decompositions()))
+    fold_loops(exported.graph, signature.paired)
     if signature.probabilities:
         _take_off_softmax(exported.graph)
     program = Program(trace, exported)
@@ -136,13 +146,17 @@ def _refuse_branches(program: Program) -> None:
         raise refused_by("reads a value that depends on the tokens into Python, and decides by it", place)
 
 
-def _refuse_recurrence(exported: ExportedProgram, paired: bool) -> None:
-    """By name, before torch unrolls it."""
-    target = exported.graph.find_nodes(op="placeholder")[-1 - paired]
-    following = descendants(exported.graph.nodes, [target])
-    for node in exported.graph.nodes:
-        if name_of(node) in _RECURRENT and node in following:
-            raise refused(SCAN.format(_RECURRENT[name_of(node)]), node)
+def with_known_operators(
+    signature: Signature, scopes: list[dict[str, Any]], module: nn.Module, rows: list[Tensor]
+) -> Tensor:
+    """The logits, with scans, experts and loops over the tokens as our own operators, which an encoder lacks."""
+    with ExitStack() as stack:
+        if not signature.paired:
+            stack.enter_context(as_recurrences(module))
+            stack.enter_context(as_indexed_experts())
+        if isinstance(length := rows[0].shape[1], torch.SymInt) and length.node.hint >= ROUNDS:
+            stack.enter_context(Loops(length, scopes).within([*scopes_of(module), *scopes]))
+        return signature.logits(module, rows)
 
 
 def _take_off_softmax(graph: fx.Graph) -> None:

@@ -25,6 +25,7 @@ from .module_copy import fresh_copy, with_fixed_weights
 from .patches import ANY_LEN, REAL_VALUES, TracedData, traceable, without_autocast
 from .places import Place, module_paths, place_of
 from .recording import GuardRecord
+from .scans import on_the_cpu
 
 Call = Callable[[nn.Module, list[Tensor]], Any]
 _OPEN_CACHES = "unhashable"
@@ -40,7 +41,7 @@ def as_the_user_calls() -> Iterator[None]:
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """The same for a copy of the user's module, whose files' caches then keep none of our tensors."""
-    with as_the_user_calls(), shared_caches_opened(module):
+    with as_the_user_calls(), shared_caches_opened(module), on_the_cpu(module):
         yield
 
 

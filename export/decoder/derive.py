@@ -20,13 +20,13 @@ from ..capture.refusals import AHEAD, LENGTH, SCAN, Refusal, TooLong, module_of,
 from .causality import prove_causal
 from .ir import Cells, Term, Terms, content
 from .length_tables import Tabulator
-from .rules import elementwise, indexing, layout, matmul, reductions, time_axis
+from .rules import elementwise, experts, indexing, layout, matmul, recurrence, reductions, time_axis
 from .rules.operands import check_operands
 from .time_tensor import MIXES, Axis, Context, TimeTensor
 
 _RULES: dict[str, Any] = layout.RULES | time_axis.RULES | elementwise.RULES | reductions.RULES | matmul.RULES
-_RULES |= indexing.RULES
-_TAKE_SIZES = {*layout.RULES, "index_select", "native_group_norm"}
+_RULES |= indexing.RULES | recurrence.RULES | experts.RULES
+_TAKE_SIZES = {*layout.RULES, "index_select", "native_group_norm", "loop"}
 _FLEX = "uses flex_attention, which has no rule (give scaled_dot_product_attention the same mask instead)"
 _SHAPES = {"sym_size", *BY_SHAPE}
 
@@ -66,6 +66,7 @@ def derive(program: Program, limit: int) -> Derivation:
     """Raises `InputError` for a node that is not causal, and `TooLong` where a table ends before `limit`."""
     context, values = Context(limit, program.symbols), dict[fx.Node, Any](program.constants)
     encoder, following = _encoder(context, program), descendants(program.nodes, program.inputs)
+    context.read = _read
     tabulator, unread = Tabulator(context, values), dict[fx.Node, Refusal]()
     if picks := [node for node in program.picks if node in encoder]:
         raise refused("picks tokens of the source by their values, which has no rule", picks[0])

@@ -18,7 +18,7 @@ from ..capture.refusals import Refusal, line_of, module_of
 from .ir import Cells, Term, content
 from .key_reads import REDUCTIONS, made_of_flags
 from .onnx_ops import along_rows, elementwise, onnx_type
-from .state import Plan
+from .state import RECURRING, Plan
 
 _MOST_RUNS = 3
 Domain = Literal[
@@ -28,11 +28,14 @@ Domain = Literal[
 
 
 class Writer:
-    def __init__(self, plan: Plan, graph: ir.Graph) -> None:
-        self.plan, self.terms, self.graph, self.op = plan, plan.terms, graph, Builder()
-        self.given = {value.name or "": value for value in graph.inputs}
-        self.places = self.composite(
-            "Positions", self.given["tokens"], self.given["positions"], last=self.terms.limit - 1
+    """`graph` gets the weights. `given` has the step's inputs, and `places` each token's position."""
+
+    length: int | str = "length"
+
+    def __init__(self, plan: Plan, graph: ir.Graph, given: dict[str, ir.Value], places: ir.Value | None = None) -> None:
+        self.plan, self.terms, self.graph, self.op, self.given = plan, plan.terms, graph, Builder(), given
+        self.places = places or self.composite(
+            "Positions", given["tokens"], given["positions"], last=self.terms.limit - 1
         )
         self.slices: dict[ir.Node, tuple[int, int, int]] = {}
         """Each Slice of channels, with its start, its stop and the width that it is taken from."""
@@ -195,7 +198,7 @@ class Writer:
             widths = [member.width for member in members]
             if domain in ("tokens", "selected"):  # Shape inference would lose the axes' names in a composite op.
                 value.type = ir.TensorType(onnx_type(term.dtype))
-                value.shape = ir.Shape(["batch", "length" if domain == "tokens" else domain, sum(widths)])
+                value.shape = ir.Shape(["batch", self.length if domain == "tokens" else domain, sum(widths)])
             for index, member in enumerate(members):
                 self._homes[member, domain] = value, sum(widths[:index]), sum(widths)
         return self._homes[term, domain]
@@ -206,7 +209,7 @@ class Writer:
             ids = self.given["tokens"]
             ids = op("GatherElements", ids, self.given["select"], axis=1) if domain == "selected" else ids
             return op("Unsqueeze", ids, [2])
-        if kind in ("window", "attention", "cross_attention"):
+        if kind in ("window", "attention", "cross_attention", *RECURRING):
             return self.stateful(term)
         if kind in ("scores", "weights", *REDUCTIONS):
             return self.over_keys(term, domain)
@@ -230,6 +233,8 @@ class Writer:
             return self._reshaped(op("Gather", table, self.value(index, domain)), [term.width], domain)
         if kind == "gather" and domain.endswith("pairs"):
             return self._picked_by_key(term, domain)
+        if kind == "experts":
+            return self._experts(term, domain, module)
         if kind == "source":
             raise Refusal("uses the source other than in cross-attention, which has no rule", term.node)
         flat = term.args[0].dim() == 2 and len(term.args[0]) == 1
@@ -282,6 +287,17 @@ class Writer:
             for x, w in zip(members, weights, strict=True)
         ]
         return self.op("Add", result, self.weight(torch.cat(biases), name.removesuffix("weight") + "bias"))
+
+    def _experts(self, term: Term, domain: Domain, module: str) -> ir.Value:
+        (x, ids), stack = term.args, term.data["weight"].float()
+        (count, outputs, inputs), names = stack.shape, self.plan.derived.program.names
+        rows = ir.LazyTensor(
+            lambda: ir.tensor(stack.flatten(0, 1).numpy()), ir.DataType.FLOAT, ir.Shape([count * outputs, inputs])
+        )
+        name = names.get(stack.untyped_storage().data_ptr(), f"{module}.weight")
+        weight = self.once(_identity(stack), lambda: add_weight(self.graph, name, rows))
+        sizes = {"count": count, "slots": len(ids), "inputs": inputs, "outputs": outputs, "shared": int(len(x) == 1)}
+        return self.composite("Experts", self.value(x.flatten(), domain), self.value(ids, domain), weight, **sizes)
 
     def as_float(self, cells: Cells, domain: Domain = "tokens") -> ir.Value:
         floats, value = (

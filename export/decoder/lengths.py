@@ -72,7 +72,9 @@ def derive_for_all_lengths(signature: Signature, limit: int) -> Lengths:
         for guard in (guard for guard in program.guards if "source_length" not in guard.axes):
             holds = program.holds(guard, lengths)
             if guard.counts and not holds[2:].all():
-                raise refused_by(f"{LENGTH} (as in a Python loop over the tokens, or a scan)", guard.place)
+                raise refused_by(
+                    f"{LENGTH} (as in a loop over chunks of tokens; a loop over single ones has a rule)", guard.place
+                )
             branch = guard if not (holds | ~waiting).all() else branch
             inside &= holds
         if program.pinned and inside.sum() > 1:

@@ -18,6 +18,7 @@ from .state import Plan
 Values = dict[fx.Node, Any]
 
 _PRODUCTS = {"linear", "matmul", "mm", "addmm", "bmm", "convolution", "scaled_dot_product_attention"}
+_PRODUCTS |= {"experts", "loop", "recurrence"}
 _ON_ACTIVATIONS = (
     "checks a value that the layers compute, which a decoding step cannot do; "
     "check the ids instead, or check only while training (`if self.training:`)"

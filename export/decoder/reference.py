@@ -1,34 +1,76 @@
 """The gate's reference: logits from the user's own module, and state and stages from its uncut trace."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from ..capture.operators import plain_recurrence
+from .ir import Term
 from .state import Plan, joined
 
 _MOST_LOGITS = 2**25
 _PRODUCTS = {torch.ops.aten.mm.default: 0, torch.ops.aten.addmm.default: 1, torch.ops.aten.bmm.default: 0}
 
 
-def probe(plan: Plan, rows: list[Tensor], see: Callable[[str, Tensor], None]) -> None:
-    """Shows each state and stage as [length, channels], as soon as it is complete."""
-    program, waiting = plan.derived.program, {name: dict[int, Tensor]() for name in plan.probes}
+def probe(plan: Plan, rows: list[Tensor], ends: Collection[int], see: Callable[[str, Tensor], None]) -> None:
+    """Shows each state, stage and route as [length, channels], as soon as it is complete.
+
+    Recurrent state has a row for each of `ends` instead: all of it, after so many tokens.
+    """
+    program, probes = plan.derived.program, plan.probes | plan.route_probes
+    waiting = {name: dict[int, Tensor]() for name in probes}
+    recurrent = {
+        spec.name: term for term, spec in plan.state_of.items() if isinstance(term, Term) and spec.update == "recur"
+    }
+    states = {name: list[Tensor]() for name in recurrent}
     readers: dict[Any, list[tuple[str, int]]] = {}
-    for name, witnesses in plan.probes.items():
+    for name, witnesses in probes.items():
         for index, witness in enumerate(witnesses):
             readers.setdefault(witness.node, []).append((name, index))
 
+    def keep(name: str, token: int, state: Tensor | list[Tensor]) -> None:
+        if token + 1 in ends:
+            states[name].append(torch.cat([x.flatten().float() for x in tree_leaves(state)]))
+
     def read(node: Any, value: Tensor) -> None:
         for name, index in readers[node]:
-            witnesses, parts = plan.probes[name], waiting[name]
+            witnesses, parts = probes[name], waiting[name]
             parts[index] = witnesses[index].rows(value)
-            if len(parts) == len(witnesses):
-                see(name, joined([(witnesses[index], part) for index, part in waiting.pop(name).items()]))
+            if len(parts) < len(witnesses):
+                continue
+            found = joined([(witnesses[index], part) for index, part in waiting.pop(name).items()])
+            if term := recurrent.get(name):
+                if term.kind == "recurrence":
+                    plain_recurrence(*_operands(plan, term, found), partial(keep, name))
+                # What `cummax` and its like carry is their result.
+                found = found[[end - 1 for end in ends]] if not states[name] else torch.stack(states.pop(name))
+            see(name, found)
 
+    for name, term in recurrent.items():
+        if loop := term.data.get("loop"):
+            loop.see = partial(keep, name)
     program.run(readers, dict(zip(program.inputs, rows, strict=True)), read)
+
+
+def _operands(plan: Plan, term: Term, varying: Tensor) -> list[Any]:
+    """Of `plain_recurrence`, given the rows of the term's operands that depend on the tokens."""
+    known, places, found = plan.varying(term), (torch.arange(len(varying)),), []
+    for cells in term.args:
+        rows = torch.empty(len(varying), cells.numel())
+        for owner, at, local in plan.terms.split(cells):
+            own = owner.base + local
+            rows[:, at] = (
+                varying[:, torch.searchsorted(known, own)] if owner.dynamic else plan.terms.values(own, places).float()
+            )
+        found.append(rows.reshape(1, -1, *cells.shape))
+    (q, k, v, decay, beta, *_), initial = [*found, None, None], term.data["initial"]
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
+    return [q, k, v, decay, beta, None if initial is None else initial.view(v.shape[2], k.shape[3], -1)]
 
 
 class _Reached(BaseException):

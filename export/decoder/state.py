@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from mdha.runtime.backends.memory import aligned
-from mdha.runtime.bundle.manifest import Role, Stage, StageSpec, StateSpec
+from mdha.runtime.bundle.manifest import Role, Stage, StageSpec, StateSpec, TensorSpec, Update
 
 from ..capture.refusals import module_of, refused
 from .derive import Derivation
@@ -22,8 +22,12 @@ from .key_reads import REDUCTIONS, as_one_head, grouped, key_reads
 from .time_tensor import TimeTensor
 
 _ATTENDING = ("attention", "cross_attention", *REDUCTIONS)
-_STATEFUL = ("window", *_ATTENDING)
+RECURRING = ("recurrence", "loop")
+_MIXING = (*_ATTENDING, *RECURRING)
+_STATEFUL = ("window", *_MIXING)
 _NORMS = ("layer_norm", "rms_norm")
+_UPDATES: dict[Role, Update] = {"conv": "replace", "recurrent": "recur"}
+_LONGEST_CHUNKS = {"head": 128, "key": 64, "value": 64}  # The work and the memory of one grow faster than its length.
 
 
 @dataclass
@@ -93,6 +97,11 @@ class Plan:
         self.stage_of: dict[Term, str] = {}
         self.probes: dict[str, list[Witness]] = {}
         """For each state and stage, in the order of computation."""
+        self.routes: dict[Term, TensorSpec] = {}
+        """Each token's discrete choices, which `route_probes` finds in the program."""
+        self.route_probes: dict[str, list[Witness]] = {}
+        decays = (term.data["decay"] for term in self.order if term.kind == "recurrence")
+        self.max_chunk = max_chunk = min([max_chunk, *(_LONGEST_CHUNKS.get(decay, max_chunk) for decay in decays)])
         # A padded chunk is written whole. Rounding to 128 rows keeps every slot 256-byte aligned.
         self._capacity, self._names = aligned(self.terms.limit + max_chunk, 128), Counter[str]()
         self._tensors = list(derived.tensors.items())
@@ -110,6 +119,7 @@ class Plan:
             ):
                 self.encoded.add(term)
         self._declare()
+        self._declare_routes()
         padded = (term.data["keys"][0, -1:] for term in self._stateful if term.data.get("padded"))
         self.padding = [witness for cell in (*padded, *derived.padding) for witness in self._witnesses(cell) or ()]
         """Each is 1 for a token that a padding mask hides."""
@@ -135,7 +145,7 @@ class Plan:
         projections: dict[Term, Term] = {}
         siblings: dict[Hashable, dict[Term, None]] = defaultdict(dict)
         for reader in self._stateful:
-            for term in (term for cells in reader.args[:3] for term in self._near(cells)):
+            for term in (term for cells in reader.args[: 3 * (reader.kind != "loop")] for term in self._near(cells)):
                 projections.setdefault(term, reader)
                 if reader.kind != "window" and not _is_cross(reader) and len(term.args[0]) == 1:
                     siblings[content(term.args[0])][term] = None
@@ -155,11 +165,9 @@ class Plan:
 
         def passes(term: Term) -> bool:
             sums = term.kind == "add" and any(
-                x.kind in ("add", "lookup", *_ATTENDING) and x.dynamic
-                for arg in term.args
-                for x in self.terms.owners(arg)
+                x.kind in ("add", "lookup", *_MIXING) and x.dynamic for arg in term.args for x in self.terms.owners(arg)
             )
-            return term.scored or (term.kind not in ("linear", *_ATTENDING) and not sums)
+            return term.scored or (term.kind not in ("linear", "experts", *_MIXING) and not sums)
 
         return [term for term in self.terms.ancestors([cells], passes) if term.kind == "linear" and not term.scored]
 
@@ -180,15 +188,23 @@ class Plan:
                 keys = list(prefixes)
                 break
         if not keys:
-            attentions = [term.kind in ("attention", "mixture") and not _is_cross(term) for term in self._stateful]
+            attentions = [
+                term.kind in ("attention", "mixture", *RECURRING) and not _is_cross(term) for term in self._stateful
+            ]
             keys = [max(sum(attentions[:i]) - _is_cross(term), 0) for i, term in enumerate(self._stateful)]
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         return {term: numbers[key] for term, key in zip(self._stateful, keys, strict=True)}
 
     def _declare(self) -> None:
         layers, layer, attended = self._layers(), 0, None
-        products = [x for x in self.order if x.kind in ("linear", *_STATEFUL) and x not in self.head and not x.scored]
-        if products and products[0].kind not in REDUCTIONS and (first := self.terms.only(products[0].args[0])):
+        products = [
+            x for x in self.order if x.kind in ("linear", "experts", *_STATEFUL) and x not in self.head and not x.scored
+        ]
+        if (
+            products
+            and products[0].kind not in (*REDUCTIONS, *RECURRING)
+            and (first := self.terms.only(products[0].args[0]))
+        ):
             first = self.terms.only(first.args[0]) if first.kind in _NORMS else first
             if first and first.dynamic and first.dtype.is_floating_point:
                 self._stage(first, "embedding_sum", "embedding", None)
@@ -202,6 +218,16 @@ class Plan:
                 cells, _, _, initial = self.window(term)
                 self._state(self.group(term)[0], term, "conv", layer, cells, list(initial.shape), initial)
                 self._stage(term, "convolution", "convolution", layer)
+            elif term.kind == "experts":
+                attended = None
+                if len(term.args[0]) > 1 or following is None or following.kind != "experts":
+                    self._stage(term, "experts", "feed-forward", layer)
+            elif term.kind in RECURRING:
+                self._recurrent_state(term, layer)
+                self._stage(term, "recurrence", "recurrence", layer)
+                attended = (
+                    term if following and following.kind == "linear" and following not in self._projections else None
+                )
             elif term.kind != "linear":
                 rows = aligned(self.terms.limit, 128) if _is_cross(term) else self._capacity
                 for role, cells in self._caches[term]:
@@ -223,8 +249,41 @@ class Plan:
             elif following is None or following.kind != "linear" or following in self._projections:
                 self._stage(term, "feed_forward", "feed-forward", layer)
 
+    def _recurrent_state(self, term: Term, layer: int) -> None:
+        """Its probe is a traced loop's result, as that shows what it carries, and else the term's varying operands."""
+        initial = term.data["initial"]
+        shape = (
+            list(initial.shape)
+            if term.kind == "loop"
+            else [len(term.args[2]) * term.args[0].shape[1], term.args[2].shape[1]]
+        )
+        self._state(
+            term, term, "recurrent", layer, term.cells if term.kind == "loop" else self.varying(term), shape, initial
+        )
+
+    def varying(self, term: Term) -> Cells:
+        """Those of its operands' cells that depend on the tokens, in order and each once."""
+        cells = torch.cat([x.flatten() for x in term.args]).unique()
+        return torch.cat([cells[at] for owner, at, _ in self.terms.split(cells) if owner.dynamic] or [term.cells])
+
+    def _declare_routes(self) -> None:
+        for term in self.order:
+            chooses = term.kind in ("argmax", "argmin") or (term.kind == "top" and term.data["output"])
+            by_token = term.dynamic and term.axes == 1 and term not in self.head and term not in self.encoded
+            if (
+                chooses
+                and by_token
+                and self.terms.owners(term.args[0])[0].dtype.is_floating_point
+                and (witnesses := self._witnesses(term.cells))
+            ):
+                name = self.stage_of[term] = f"routes.{len(self.routes)}"
+                self.routes[term] = TensorSpec(name=name, dtype="int64", shape=["batch", "length", term.width])
+                self.route_probes[name] = witnesses
+
     def _attention_stage(self, term: Term, attention: Term, layer: int) -> None:
-        if _is_cross(attention):
+        if attention.kind in RECURRING:
+            self._stage(term, "mixer", "recurrence", layer)
+        elif _is_cross(attention):
             self._stage(term, "cross_attention", "cross-attention", layer)
         else:
             self._stage(term, "attention", "attention", layer)
@@ -257,7 +316,7 @@ class Plan:
             output=None if constant else f"{name}.next",
             dtype="float32",
             shape=shape,
-            update="constant" if constant else "replace" if role == "conv" else "append",
+            update="constant" if constant else _UPDATES.get(role, "append"),
             role=role,
             layer=layer,
             module=module_of(term.node),
@@ -272,6 +331,7 @@ class Plan:
         if (
             witnesses is not None
             and members[0] not in self.stage_of
+            and term.dtype.is_floating_point
             and (term.kind != "linear" or len(term.args[0]) == 1)
         ):
             name = self.stage_of[members[0]] = self._name(part, layer)

@@ -1,6 +1,7 @@
 """A derivation as graphs: one decoding step over fixed-capacity state, and an encoder-decoder's encoder."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -17,18 +18,33 @@ from ..stateless.exact import make_exact
 from ..stateless.to_onnx import OPSET, Traced, trace
 from .ir import Term, content
 from .plain_attention import PlainAttentionWriter
-from .state import Plan, joined
+from .scan import write_scan
+from .state import RECURRING, Plan, joined
 
 
 class _StepWriter(PlainAttentionWriter):
     """Adds the composite ops that read and write state."""
 
     def __init__(self, plan: Plan, graph: ir.Graph) -> None:
-        super().__init__(plan, graph)
+        super().__init__(plan, graph, {value.name or "": value for value in graph.inputs})
         self.updated: dict[str, ir.Value] = {}
 
     def stateful(self, term: Term) -> ir.Value:
-        return self._convolution(term) if term.kind == "window" else self._attention(term)
+        if term.kind not in RECURRING:
+            return self._convolution(term) if term.kind == "window" else self._attention(term)
+        name = self.plan.state_of[term].name
+        result, self.updated[name] = (
+            write_scan(self, term, name) if term.kind == "loop" else self._recurrence(term, name)
+        )
+        return result
+
+    def _recurrence(self, term: Term, name: str) -> Sequence[ir.Value]:
+        (keys, _, values, *_), (q, k, v, *gates) = term.args, (self.value(x.flatten()) for x in term.args)
+        sizes = {"heads": len(values), "key_heads": len(keys), "key_size": keys.shape[1], "value_size": values.shape[1]}
+        inputs = q, k, v, self.given[name], self.given["counts"], *gates
+        return self.op.many(
+            f"{DOMAIN}::Recurrence", 2, *inputs, **sizes, decay=term.data["decay"], most=self.plan.max_chunk
+        )
 
     def _convolution(self, term: Term) -> ir.Value:
         (cells, taps, bias, _), module = self.plan.window(term), module_of(term.node) or "model"
@@ -63,9 +79,11 @@ class _StepWriter(PlainAttentionWriter):
             ("mask", data["span"], *slopes),
             lambda: self.composite("Mask", self.places, given["window"], *slopes, span=data["span"]),
         )
+        sinks = [self.value(bias.pop(0))] if data["sinks"] else []
         biases = [self.once(("bias", content(x)), lambda x=x: self._bias(x)) for x in bias]
-        sizes |= {"kv_heads": len(k), "value_size": v.shape[1], "softcap": float(data["softcap"])}
-        return self.composite("Attention", queries, *caches, given["window"], mask, *biases, **sizes)
+        sizes |= {"kv_heads": len(k), "value_size": v.shape[1]} | ({} if sinks else {"softcap": float(data["softcap"])})
+        kind = "SinkAttention" if sinks else "Attention"
+        return self.composite(kind, queries, *caches, given["window"], mask, *sinks, *biases, **sizes)
 
     def _bias(self, cells: Tensor) -> ir.Value:
         bias = self.value(cells[:1] if bool((cells == cells[0]).all()) else cells, "pairs")

@@ -77,6 +77,10 @@ class Context:
     def __init__(self, limit: int, symbols: dict[sympy.Symbol, bool]) -> None:
         self.terms, self.limit, self.symbols = Terms(limit), limit, symbols
         self.node: Any = None
+        self.read: Callable[..., Any] = lambda *_: None
+        """Applies the rules to a node, given its operands' values. A loop's body is read through it."""
+        self.mixed: dict[Any, tuple[Cells, Cells, Cells]] = {}
+        """For an attention's term: its weights, its V and its results, by head."""
 
     @property
     def result(self) -> Tensor:

@@ -37,7 +37,7 @@ class Scheme:
         inputs = matrix.inputs
         if self.precision == "fp8" or self.target == "tensorrt":
             # TensorRT documents groups for int4 alone, and has no fast lookup in a quantised table.
-            if matrix.lookups or (self.rounds_activations and matrix.input is None):
+            if matrix.lookups or (self.rounds_activations and matrix.input is None and not matrix.of_experts):
                 return []
             if self.precision == "int4":
                 return [Format("int4", 64)] if inputs % 64 == 0 else []

@@ -1,9 +1,11 @@
 """fp16 and bf16 in the graph's own types. Products, convolutions and attention narrow; the rest stays fp32.
 
-Norms, softmax and the residual stream are never narrowed, and neither is a node whose measured values
+Norms, softmax, recurrences and the residual stream never narrow, and neither is a node whose measured values
 come near fp16's limit. A product of 8-bit inputs and weights is written in fp32, as its sum is, and only its result
 narrows.
 """
+
+from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +16,8 @@ from mdha.runtime.graph.editing import Builder, add_weight, append, array_of, in
 
 FP16_LIMIT = 65504 / 4  # Room for inputs that calibration did not see.
 _FLOAT = ir.DataType.FLOAT
-_HEAVY = {"Attention", "Conv", "Gemm", "MatMul", "CausalConv", "CacheWrite", "CrossAttention"}
+_ATTENTIONS = ("Attention", "SinkAttention")
+_HEAVY = {*_ATTENTIONS, "Conv", "Gemm", "MatMul", "CausalConv", "CacheWrite", "CrossAttention", "Experts"}
 # These narrow only where their inputs already are.
 _FOLLOWING = {
     *("Concat", "Flatten", "Gelu", "Mul", "Pad", "Relu", "Reshape", "Rotary", "Sigmoid"),
@@ -42,10 +45,10 @@ def _has_rounded_input(node: ir.Node) -> bool:
 
 def _sharing_a_type(node: ir.Node) -> list[ir.Value]:
     """An attention and its caches narrow together or not at all, so that no step casts a whole cache."""
-    if node.domain != DOMAIN or node.op_type not in ("Attention", "CacheWrite"):
+    if node.domain != DOMAIN or node.op_type not in (*_ATTENTIONS, "CacheWrite"):
         return []
-    readers = [node] if node.op_type == "Attention" else node.outputs[0].consumers()
-    readers = [reader for reader in readers if reader.op_type == "Attention"]
+    readers = [node] if node.op_type in _ATTENTIONS else node.outputs[0].consumers()
+    readers = [reader for reader in readers if reader.op_type in _ATTENTIONS]
     writes = [write for reader in readers for cache in inputs_of(reader)[1:3] if (write := cache.producer())]
     return [inputs_of(reader)[0] for reader in readers] + [inputs_of(write)[1] for write in writes]
 
@@ -58,13 +61,13 @@ class HalfPrecision:
         self._casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
         self._narrowed: set[ir.Value] = set()
 
-    def apply(self, stages: set[str]) -> dict[str, float]:
-        """Returns each of the `stages` that stays in fp32 for its range, with its peak."""
+    def apply(self, stages: set[str], spared: Collection[ir.Node] = ()) -> dict[str, float]:
+        """Leaves the `spared` nodes in fp32. Returns each of the `stages` that stays so for its range, and its peak."""
         wide: dict[str, float] = {}
         pending: dict[str, float] = {}
         for node in list(self._graph):
             floats = [x for x in node.inputs if x is not None and (x.dtype == _FLOAT or x in self._narrowed)]
-            narrow = self._wants(node, floats)
+            narrow = self._wants(node, floats) and node not in spared
             if narrow and self._dtype == ir.DataType.FLOAT16:
                 peak = max(self._peak(value) for value in [*floats, *node.outputs, *_sharing_a_type(node)])
                 if not peak <= FP16_LIMIT:

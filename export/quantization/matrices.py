@@ -1,6 +1,7 @@
 """The weight matrices in a graph."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +16,7 @@ from mdha.runtime.parity.bans import set_apart
 
 from .calibration import Key
 
+_MOST_ROUTES = 1024
 _LEAST_TABLE_SHARE = 0.02  # Smaller lookup tables, such as positions, are not worth any error.
 
 
@@ -25,7 +27,7 @@ class Matrix:
     graph: str
     value: ir.Value
     by_row: bool
-    """Whether it is stored [outputs, inputs], as tables and tied weights are."""
+    """Whether it is stored [outputs, inputs], as tables, tied weights and experts are."""
     products: list[ir.Node] = field(default_factory=list)
     lookups: list[ir.Node] = field(default_factory=list)
 
@@ -35,7 +37,13 @@ class Matrix:
 
     @property
     def input(self) -> Key | None:
-        return (self.graph, inputs_of(self.products[0])[0].name) if len(self.products) == 1 else None
+        """None where each expert has inputs of its own, whose channels have nothing to do with another's."""
+        alone = len(self.products) == 1 and attributes_of(self.products[0]).get("shared", 1)
+        return (self.graph, inputs_of(self.products[0])[0].name) if alone else None
+
+    @property
+    def of_experts(self) -> bool:
+        return any(node.op_type == "Experts" for node in self.products)
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -74,8 +82,24 @@ def split_gemms(model: ir.Model) -> None:
             op.replace(node, [op("Add", product, *bias) if bias else product])
 
 
-def find_matrices(models: dict[str, ir.Model]) -> list[Matrix]:
-    return [matrix for graph, model in models.items() for matrix in _matrices_in(graph, model)]
+def find_matrices(models: dict[str, ir.Model], routes: Collection[str] = ()) -> list[Matrix]:
+    """But for the routers, which decide the `routes`: they are small, and a flipped choice costs much."""
+    found = [matrix for graph, model in models.items() for matrix in _matrices_in(graph, model)]
+    spared = routers(models["model"], routes)
+    return [matrix for matrix in found if not spared.intersection(matrix.products)]
+
+
+def routers(model: ir.Model, routes: Collection[str]) -> set[ir.Node]:
+    """The last products before the `routes`, unless they are so wide that they do more than route."""
+    waiting, seen = [node for node in model.graph if any(x.name in routes for x in node.outputs)], set[ir.Node]()
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [] if node.op_type == "MatMul" or node.domain else node.predecessors()
+    weights = {node: inputs_of(node)[1].shape for node in seen if node.op_type == "MatMul"}
+    return {
+        node for node, shape in weights.items() if shape and isinstance(shape[-1], int) and shape[-1] <= _MOST_ROUTES
+    }
 
 
 def first_layer(matrices: list[Matrix], stages: list[StageSpec]) -> list[Matrix]:
@@ -99,8 +123,12 @@ def _matrices_in(graph: str, model: ir.Model) -> list[Matrix]:
     for value in (value for value in weights if value.shape and len(value.shape) == 2 and value.uses()):
         direct, turned, lookups = [], [], []
         for node, index in value.uses():
+            if node.graph is not model.graph:  # What a loop or a branch reads stays in fp32.
+                continue
             if (node.op_type, index) == ("MatMul", 1):
                 direct.append(node)
+            elif (node.op_type, index) == ("Experts", 2):
+                turned.append(node)
             elif (node.op_type, index, attributes_of(node).get("axis", 0)) == ("Gather", 0, 0):
                 lookups.append(node)
             elif node.op_type == "Transpose" and (product := only_consumer(node.outputs[0], "MatMul")):

@@ -22,7 +22,7 @@ from ..data.edges import RARE
 from .calibration import Loss, activation_peaks, activation_statistics
 from .formats import Scheme
 from .half_precision import HalfPrecision, floats_of
-from .matrices import Matrix, find_matrices, split_gemms
+from .matrices import Matrix, find_matrices, routers, split_gemms
 from .quantize import Quantizer
 from .sampling import longest_case, sampled_cases
 from .smoothing import condition_inputs
@@ -52,7 +52,7 @@ def reduce_precision(bundle: Draft, data: list[Case], progress: Progress, built_
         seen = seen + longest_case(seen, manifest.limits.max_length or 0)
     progress("Finding the weight matrices", 0, 0)
     with _editing(bundle) as models:
-        matrices = _matrices(models)
+        matrices = _matrices(models, manifest)
         quantizer = Quantizer(bundle, models, matrices, scheme) if scheme.rounds_weights else None
         inputs = {matrix.input for matrix in matrices if matrix.input}
         for moments in activation_statistics(bundle, seen, rare, inputs, scheme.compensates, progress):
@@ -70,10 +70,10 @@ def reduce_precision(bundle: Draft, data: list[Case], progress: Progress, built_
     gc.collect()  # Graphs are cycles, and the old ones hold the fp32 weights.
 
 
-def _matrices(models: dict[str, ir.Model]) -> list[Matrix]:
+def _matrices(models: dict[str, ir.Model], manifest: Manifest) -> list[Matrix]:
     for model in models.values():
         split_gemms(model)
-    return find_matrices(models)
+    return find_matrices(models, {spec.name for spec in manifest.routes})
 
 
 def _budget(manifest: Manifest, scheme: Scheme) -> Loss:
@@ -93,7 +93,7 @@ def _for_sampling(bundle: Draft, progress: Progress) -> Draft:
         bundle, manifest=bundle.manifest.model_copy(update={"precision": "int8"}), models=dict(bundle.models)
     )
     with _editing(copy) as models:
-        quantizer = Quantizer(copy, models, _matrices(models), Scheme("int8", "cpu"))
+        quantizer = Quantizer(copy, models, _matrices(models, copy.manifest), Scheme("int8", "cpu"))
         quantizer.round()
         quantizer.write()
     return copy
@@ -108,7 +108,9 @@ def _halve(bundle: Draft, data: list[Case], dtype: ir.DataType, progress: Progre
         state, stages = ({spec.name for spec in specs} for specs in (manifest.state, manifest.stages))
         for graph, model in models.items():
             own = {name: peak for (owner, name), peak in peaks.items() if owner == graph}
-            wide = HalfPrecision(model, dtype, own, state).apply(stages)
+            wide = HalfPrecision(model, dtype, own, state).apply(
+                stages, routers(model, {x.name for x in manifest.routes})
+            )
             manifest.notes += [f"{name} reaches {peak:.3g}, so it stays in fp32" for name, peak in wide.items()]
             if manifest.target == "tensorrt":
                 sum_in_fp32(model)

@@ -138,7 +138,7 @@ def _costliest(costs: dict[Matrix, np.ndarray], used: np.ndarray, extra_bytes: d
 
 def _choice(matrix: Matrix, formats: list[Format], moments: Moments | None, scheme: Scheme) -> _Choice:
     format, weight, rounding = formats[0], matrix.weight(), None
-    if scheme.rounds_activations:
+    if scheme.rounds_activations and not matrix.of_experts:
         assert moments is not None
         normed = moments.divisors is not None
         divisors = None if normed else searched_smoothing(weight, moments, format, normed)

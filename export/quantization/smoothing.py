@@ -32,7 +32,12 @@ def condition_inputs(
         norm = x.producer()
         if norm is None or norm.op_type not in ("LayerNormalization", "RMSNormalization"):
             continue
-        if x.is_graph_output() or x.name in stages or len(x.uses()) != len(group):
+        if (
+            any(matrix.of_experts for matrix in group)
+            or x.is_graph_output()
+            or x.name in stages
+            or len(x.uses()) != len(group)
+        ):
             continue
         _, *parameters = (value for value in inputs_of(norm) if value is not None)
         if not all(p.is_initializer() and len(p.shape) == 1 for p in parameters):

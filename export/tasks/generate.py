@@ -20,7 +20,9 @@ from mdha.runtime.text.tokenizer import Vocabulary
 
 from ..capture.audit import Audit, Hidden, own_numbers, spelled_numbers
 from ..capture.hidden_state import refuse_hidden_state
+from ..capture.program import with_known_operators
 from ..capture.refusals import refused_by
+from ..capture.scans import needs_a_gpu
 from ..capture.signature import Signature
 from ..data.corpus import Corpus
 from ..data.edges import Edges
@@ -36,6 +38,7 @@ from .generator_text import check_text
 from .task import DEFAULT_MAX_LENGTH, Check, Task, length_limit
 
 MAX_CHUNK = 256
+_PLAIN_FUNCTIONS = "that flash-linear-attention's kernels, which need a GPU, give what its plain functions do"
 _MOST_WORK, _MOST_REFUSED = 2**36, 8
 
 
@@ -81,7 +84,8 @@ class GenerateTask(Task):
         self._preconditions = Preconditions(self._plan, sizes, lengths.shortest if lengths.checks_shortest else 1)
         self._reference = GeneratorReference(self._plan, signature, lengths.shortest, model.original, model.unmerged)
         self.kind = "encoder_decoder" if signature.paired else "decoder"
-        self.limits = Limits(max_length=length, max_batch=max_batch, max_chunk=chunk)
+        self.limits = Limits(max_length=length, max_batch=max_batch, max_chunk=self._plan.max_chunk)
+        self.routes = list(self._plan.routes.values())
         start = model.start_id if model.start_id is not None else int(signature.rows()[0][0, 0])
         self.text = TextSettings(
             vocab_size=size,
@@ -96,6 +100,8 @@ class GenerateTask(Task):
         }
         self.config |= {"output": model.output} if model.output else {}
         self.reference, self.notes = model.reference, [*model.notes, *self._text.notes, *signature.notes]
+        if needs_a_gpu(signature.module):
+            self.reference = self.reference.model_copy(update={"assumed": [*self.reference.assumed, _PLAIN_FUNCTIONS]})
         if length < wanted:
             why = f": {lengths.why}" * bool(lengths.why)
             self.notes.append(f"the model's code or tables end at {length} tokens, so that is the bundle's limit{why}")
@@ -152,7 +158,7 @@ class GenerateTask(Task):
             return {str(index): torch.tensor([ids]) for index, ids in enumerate(rows) if ids}
 
         def call(module: nn.Module, rows: Mapping[str, Tensor]) -> Tensor:
-            return signature.logits(module, list(rows.values()))
+            return with_known_operators(signature, [], module, list(rows.values()))
 
         corpus, source = Corpus(cases.targets, "gate"), cases.example[1]
         traced = [row[0].tolist() for row in signature.rows(lengths.derived.program.length)]

@@ -23,6 +23,11 @@ from ..decoder.state import Plan
 _OWN_CALL = "your own call"
 
 
+def _ends(row: Row) -> list[int]:
+    """The row's length after each step that feeds it."""
+    return list(np.cumsum(row.chunks)[np.flatnonzero(row.chunks)].tolist())
+
+
 class GeneratorReference:
     """`original` is the module that a `Decoder` was mapped from, and the module takes `shortest` ids or more.
     `unmerged` is the module before its adapter was merged.
@@ -68,20 +73,25 @@ class GeneratorReference:
             logits = self._own_logits if case.name == _OWN_CALL else self._logits(row)
             recorder.logits_at(index, row.scored, logits.numpy())
             rows = [torch.tensor([ids]) for ids in (self._long_enough(row.tokens[:-1]), row.source) if ids]
-            probe(self._plan, rows, partial(self._record, recorder, index, row))
+            probe(self._plan, rows, _ends(row), partial(self._record, recorder, index, row))
         results = recorder.results()
         results.traces = {name: results.traces[name] for name in self._plan.probes}
         return results
 
     def _record(self, recorder: Recorder, index: int, row: Row, name: str, rows: Tensor) -> None:
         spec, values = next((x for x in self._plan.state if x.name == name), None), rows.numpy()
-        if spec is None or spec.update == "append":
+        if name in self._plan.route_probes:
+            recorder.routes(name, index, values)
+        elif spec is None or spec.update == "append":
             recorder.tokens(name, index, 0, values)
         elif spec.update == "constant":
             recorder.whole(name, index, values)
+        elif spec.update == "recur":
+            for state in values:
+                recorder.window(name, index, state)
         else:
             values = np.concatenate([np.full(spec.shape, spec.initial, np.float32), values])
-            for end in np.cumsum(row.chunks)[np.flatnonzero(row.chunks)]:
+            for end in _ends(row):
                 recorder.window(name, index, values[end : end + spec.shape[0]])
 
     def _long_enough(self, tokens: list[int]) -> list[int]:

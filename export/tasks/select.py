@@ -97,6 +97,12 @@ def task_for(
     make: Callable[[], Task]
     if generator := _generator(model, pretrained, options):
         generator.unmerged = unmerged
+        for part in (
+            x
+            for x in (model, unmerged)
+            if generator.reference.kind == "transformers" and generator.start_id is None and x
+        ):
+            part.set_experts_implementation("eager")  # type: ignore[operator]
         kind, make = "a model that generates", partial(GenerateTask, generator, max_length, max_batch, progress)
         used |= {*_TEXT, "reference", "output"}
     elif options.example_inputs is not None:

@@ -1,7 +1,7 @@
 """What the pipeline needs from a model, whatever its architecture."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from mdha.runtime.bundle.manifest import (
     Reference,
     StageSpec,
     StateSpec,
+    TensorSpec,
     TextSettings,
 )
 from mdha.runtime.parity.cases import Case, Results, shares_done
@@ -38,6 +39,7 @@ class Task(ABC):
     head: HeadSettings | None = None
     image: ImageSettings | None = None
     independent_rows = True
+    routes: Sequence[TensorSpec] = ()
 
     @abstractmethod
     def trace(self) -> dict[str, Traced]: ...

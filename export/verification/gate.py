@@ -20,6 +20,7 @@ from mdha.runtime.parity.cases import Case, Results, load_cases
 from mdha.runtime.parity.check import check, check_in_parts, new_report
 from mdha.runtime.parity.parts import CanonicalPart, CpuPart
 from mdha.runtime.parity.report import BEFORE_ROUNDING, Report
+from mdha.runtime.parity.routes import each_routing
 from mdha.runtime.parity.self_check import remember
 from mdha.runtime.parity.tolerances import before_rounding, check_overrides, tolerances_of
 from mdha.runtime.text.tokenizer import open_tokenizer
@@ -38,7 +39,8 @@ def check_before_rounding(bundle: Bundle, cases: list[Case], progress: Progress 
     manifest = bundle.manifest.model_copy(update={"precision": "fp32", "tolerances": {}})
     report = new_report(manifest, asdict(before_rounding(tolerances_of(bundle.manifest, {}))))
     chosen = [case for case in cases if case.name != _FOR_MEANS]
-    check_in_parts(_BeforeRounding, replace(bundle, manifest=manifest), chosen, report, progress, _stages(bundle))
+    for routed in each_routing(replace(bundle, manifest=manifest)):
+        check_in_parts(_BeforeRounding, routed, chosen, report, progress, _stages(bundle))
     return report.require(
         "; no bundle was written (if the model is this sensitive in fp32, raise the tolerance unrounded)"
     )
@@ -58,12 +60,13 @@ def run_gate(bundle: Bundle, cases: list[Case], progress: Progress = silent, unr
         if bundle.manifest.target == "tensorrt" and report.passed:
             bundle.manifest.rounding = measure_rounding(bundle, cases, progress)
             report.tolerances = new_report(bundle.manifest).tolerances
-    if is_simulated(bundle.read_graph("model")):
-        check_in_parts(CpuPart, bundle, cases, report, progress)
-    else:
-        progress("Packing the weights", 0, 0)
-        release_memory()
-        _check(CpuBackend(bundle), bundle, cases, report, progress)
+    for routed in each_routing(bundle):
+        if is_simulated(routed.read_graph("model")):
+            check_in_parts(CpuPart, routed, cases, report, progress)
+        else:
+            progress("Packing the weights", 0, 0)
+            release_memory()
+            _check(CpuBackend(routed), routed, cases, report, progress)
     return report
 
 
@@ -74,7 +77,9 @@ def _stages(bundle: Bundle) -> list[str]:
 def _check_canonical(
     bundle: Bundle, cases: list[Case], report: Report, threads: int | None, progress: Progress
 ) -> list[Results]:
-    return check_in_parts(CanonicalPart, bundle, cases, report, progress, _stages(bundle), threads)
+    for routed in each_routing(bundle):
+        results = check_in_parts(CanonicalPart, routed, cases, report, progress, _stages(bundle), threads)
+    return results
 
 
 def _check(backend: Backend, bundle: Bundle, cases: list[Case], report: Report, progress: Progress) -> None:
@@ -131,6 +136,9 @@ def verify(
     with closing(chosen):
         _check_canonical(opened, cases, report, threads, progress)
         _check(chosen, opened, cases, report, progress)
+    if opened.manifest.routes and chosen.name == "cpu":  # An engine cannot be given its routes.
+        routed = next(each_routing(opened))
+        _check(CpuBackend(routed, threads), routed, cases, report, progress)
     if source is None and not tolerances and chosen.identity is not None:
         remember(opened, chosen, report)
     return report

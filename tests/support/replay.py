@@ -91,6 +91,7 @@ _ACTIVATIONS = {
     "RELU": _torch(F.relu),
     "SIGMOID": _torch(F.sigmoid),
     "TANH": np.tanh,
+    "SOFTPLUS": _torch(F.softplus),
     "GELU_ERF": _torch(F.gelu),
     "GELU_TANH": functools.partial(_torch(F.gelu), approximate="tanh"),
 }

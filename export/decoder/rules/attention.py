@@ -16,7 +16,7 @@ from ..bounds import HIDDEN, MARGIN
 from ..causality import OVER_TIME, bounds_by_token
 from ..ir import Cells, Term, Terms
 from ..time_tensor import MIXES, Context, TimeTensor, unbordered
-from .fused_attention import fused, per_query, without_drift
+from .fused_attention import fused, fused_with_sinks, per_query, without_drift
 
 _PREFIX = f"{AHEAD}: its learned rows attend to the tokens (put them first, and mask the tokens from them)"
 
@@ -192,12 +192,17 @@ def combined(context: Context, a: TimeTensor, b: TimeTensor) -> TimeTensor:
     given, values = torch.broadcast_tensors(block(a.cells, a.axes, PAIRS), block(b.cells, b.axes, TOKENS))
     args = [given[..., 0].flatten(), values.reshape(-1, values.shape[-1])]
     cells = fused(context, args[0], args[1], keys.source)
+    unread = not keys.fixed or terms.number(block(b.cells, b.axes, FIXED)) == 0
+    if cells is None and unread and not keys.source:
+        cells = fused_with_sinks(context, args[0], args[1])
     cells = _over_keys(context, "mixture", a, args, values.shape) if cells is None else cells.reshape(values.shape)
+    if (term := terms.only(cells)) and not keys.source:
+        context.mixed[term] = args[0], args[1], cells.reshape(args[1].shape)
     parts, axis = {TOKENS: cells}, queries._replace(dim=queries.dim + cells.dim() - a.cells.dim())
     if queries.fixed:
         corner = terms.constant(_corner(terms, a, False))
         parts[FIXED] = _product(terms, corner, block(b.cells, b.axes, FIXED))
-    if keys.fixed:
+    if not unread:
         rest = _product(terms, block(a.cells, a.axes, FIXED_KEYS), block(b.cells, b.axes, FIXED))
         parts[TOKENS] = pointwise(terms, "add", cells, rest)
     return unbordered(assembled(parts, [axis]), axis, context.node)

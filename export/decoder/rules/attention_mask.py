@@ -31,6 +31,8 @@ class Pattern:
     """Set if `bias` is ALiBi."""
     sees_first: bool = True
     """Whether every query sees the first key."""
+    relative: bool = False
+    """Whether each query's scores are taken less its own key's bias, which a softmax notices only beside a sink."""
 
 
 def pattern_of(terms: Terms, biases: list[Cells], gates: list[Cells], causal: bool, cross: bool) -> Pattern:
@@ -96,7 +98,7 @@ def _pattern(terms: Terms, biases: list[Cells], gates: list[Cells], causal: bool
         return Pattern()
     if not regular or by_distance is None:
         return Pattern(bias=reduce(lambda a, b: pointwise(terms, "add", a, b), biases), sees_first=sees_first)
-    return replace(_by_distance(terms, by_distance, order), sees_first=sees_first)
+    return replace(_by_distance(terms, by_distance, order), sees_first=sees_first, relative=True)
 
 
 def _by_distance(terms: Terms, table: Tensor, order: Tensor) -> Pattern:

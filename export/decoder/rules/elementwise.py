@@ -10,6 +10,7 @@ from ...capture.refusals import LENGTH, Refusal
 from ..arithmetic import COMPARISONS, pointwise
 from ..ir import Cells
 from ..time_tensor import Context, TimeTensor, Value
+from .fused_attention import rescaled
 
 _RENAMED = {"clamp_min": "maximum", "clamp_max": "minimum"}
 
@@ -54,6 +55,10 @@ def elementwise(context: Context, *args: Any, alpha: Any = 1, **options: Any) ->
         if name == "polar":
             parts = (pointwise(terms, "mul", cells[0], pointwise(terms, f, cells[1])) for f in ("cos", "sin"))
             return torch.complex(*(part.double() for part in parts))
+        if name in ("mul", "div") and context.mixed and not options and all(isinstance(x, Tensor) for x in cells):
+            for pair in (cells, cells[::-1])[: 1 + (name == "mul")]:
+                if (attended := rescaled(context, name, *pair)) is not None:
+                    return attended
         if alpha != 1:
             scaled = (
                 pointwise(terms, "mul", cells[1], alpha, within=within)

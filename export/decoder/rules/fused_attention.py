@@ -14,6 +14,7 @@ from ..time_tensor import Context
 from .attention_mask import NotFused, pattern_of
 from .key_padding import key_cells, widened, without_padding
 from .rope import rotation_of
+from .sinks import as_sinks, reads_all_keys
 
 
 @dataclass
@@ -139,6 +140,32 @@ def fused(context: Context, weights: Cells, v: Cells, cross: bool) -> Cells | No
         return None
 
 
+def fused_with_sinks(context: Context, weights: Cells, v: Cells) -> Cells | None:
+    """The same for weights that leave a share to a sink."""
+    if (found := as_sinks(context.terms, weights)) is None:
+        return None
+    try:
+        return _attention(context, _read(context.terms, found[0]), v, False, False, found[1])
+    except NotFused:
+        return None
+
+
+def rescaled(context: Context, name: str, x: Cells, factor: Cells) -> Cells | None:
+    """An attention's results times or over a factor, if that makes it one with sinks."""
+    terms, term = context.terms, context.terms.only(x)
+    if term is None or term not in context.mixed or not reads_all_keys(terms, factor):
+        return None
+    (weights, v, results), (x, factor) = context.mixed[term], torch.broadcast_tensors(x, factor)
+    ordered, places = results.flatten().sort()
+    places = places[torch.searchsorted(ordered, x.contiguous())]
+    by_head = factor.flatten()[:1].repeat(len(v))
+    by_head[places // v.shape[1]] = factor
+    if not torch.equal(by_head[places // v.shape[1]], factor):
+        return None
+    cells = fused_with_sinks(context, pointwise(terms, name, weights, terms.along(by_head, 0)), v)
+    return None if cells is None else cells.flatten()[places]
+
+
 def _mixture(context: Context, cells: Cells, v: Cells, cross: bool, swapped: bool, gates: list[Cells]) -> Cells:
     """The product with `v` is linear, so sums and multiples of weights are taken after it."""
     terms = context.terms
@@ -182,9 +209,11 @@ def _spelled_softmax(terms: Terms, top: Cells, bottom: Cells, swapped: bool) -> 
     return None if exponents is None else _read(terms, exponents[0], swapped)
 
 
-def _attention(context: Context, found: _Scores, v: Cells, causal: bool, cross: bool) -> Cells:
+def _attention(
+    context: Context, found: _Scores, v: Cells, causal: bool, cross: bool, sinks: Cells | None = None
+) -> Cells:
     terms = context.terms
-    if found.q is None or found.k is None:
+    if found.q is None or found.k is None or (sinks is not None and (found.shifted or found.softcap)):
         raise NotFused
     (q, q_scale), (k, k_scale) = _unscaled(terms, found.q), _unscaled(terms, found.k)
     scale, size = found.scale * q_scale * k_scale, v.shape[1]
@@ -195,8 +224,16 @@ def _attention(context: Context, found: _Scores, v: Cells, causal: bool, cross: 
     if any(map(terms.is_dynamic, gates)):
         raise NotFused
     pattern = pattern_of(terms, [x for x in biases if not terms.is_dynamic(x)], gates, causal, cross)
+    if sinks is not None:
+        if padding is not None:
+            raise NotFused
+        sinks, own = sinks[order], [torch.arange(terms.limit)] * 2
+        for x in (x for x in biases if pattern.relative and not terms.is_dynamic(x)):
+            sinks = pointwise(
+                terms, "sub", sinks, terms.table(terms.values(x, tuple(own)).float().expand(terms.limit, -1))
+            )
     biases = [x for x in biases if terms.is_dynamic(x)]
-    slopes = None if biases or found.softcap else pattern.slopes
+    slopes = None if biases or found.softcap or sinks is not None else pattern.slopes
     biases += [pattern.bias] if pattern.bias is not None and slopes is None else []
     if cross and (biases or found.softcap):
         raise NotFused
@@ -207,12 +244,14 @@ def _attention(context: Context, found: _Scores, v: Cells, causal: bool, cross: 
         q, k, v = widened(terms, q, k, v, padding, scale)
     rotations = [None if cross else rotation_of(terms, x) for x in (q, k)]
     args = [*(x if turned is None else turned.x for x, turned in zip((q, k), rotations, strict=True)), v]
+    args += [] if sinks is None else [sinks]
     args += [reduce(lambda a, b: pointwise(terms, "add", a, b), biases)] if biases else []
     data: dict[str, Any] = {"scale": scale, "softcap": found.softcap, "span": pattern.span, "slopes": slopes}
     data |= {
         "keys": k,
         "rotations": [x and (x.cos, x.sin, x.interleaved) for x in rotations],
         "padded": padding is not None,
+        "sinks": sinks is not None,
     }
     term = Term("cross_attention" if cross else "attention", args, torch.float32, data, axes=1, dynamic=True)
     return terms.add(term, (len(q), v.shape[1]))[order.argsort(), :size]

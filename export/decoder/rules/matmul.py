@@ -14,6 +14,7 @@ from ..ir import Cells, Term
 from ..time_tensor import MIXES, Context, TimeTensor, Value
 from . import attention
 from .elementwise import broadcast, rank
+from .experts import by_picked_weights
 from .reductions import over, softmax_within
 
 
@@ -87,6 +88,10 @@ def matmul(context: Context, a: Value, b: Value) -> TimeTensor:
             for pair in (rows, rows[::-1]):
                 if (taps := weighted_taps(terms, *pair)) is not None:
                     return taps.reshape(*batch, 1, 1)
+        if (picked := by_picked_weights(terms, *args)) is not None:
+            return picked.reshape(*batch, 1, y.shape[-1])
+        if (picked := by_picked_weights(terms, args[1].mT, args[0].mT)) is not None:
+            return picked.reshape(*batch, x.shape[-2], 1)
         term = Term("matmul", args, context.result.dtype, {}, torch.matmul)
         return terms.add(term, (*batch, x.shape[-2], y.shape[-1]), "matmul")
 

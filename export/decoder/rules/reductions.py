@@ -1,4 +1,4 @@
-"""Rules for reductions, norms, scans and ranking within a token. Along time, each of them is refused."""
+"""Rules for reductions, norms, scans and ranking within a token. Along time, only scans have one."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...capture.refusals import SCAN, Refusal
+from ...capture.refusals import Refusal
 from ..arithmetic import cast, norm, pointwise
 from ..convolution import folded_sum
 from ..ir import Cells, Term
 from ..time_tensor import MIXES, Context, TimeTensor, Value
-from . import attention, time_axis
+from . import attention, recurrence, time_axis
 from .elementwise import rank
 
 
@@ -161,12 +161,20 @@ def scan(context: Context, x: TimeTensor, dim: int, **_: Any) -> TimeTensor:
     if not x.axis_at(dim):
         return over(context, [x], dim, True, compute, "scans")
     if terms.is_dynamic(x.cells):
-        raise Refusal(SCAN.format(name))
+        return recurrence.running(context, x, dim, name)
     if len(x.axes) != 1 or x.cells.shape[dim] != 1:
         raise Refusal(MIXES)
     x = context.exact(x)
     rows = terms.values(x.cells, (torch.arange(context.limit),)).expand(context.limit, *x.cells.shape)
     return replace(x, cells=terms.table(function(rows, 0)))
+
+
+def scan_along_time(context: Context, x: TimeTensor, dim: int) -> Any:
+    name = context.node.target.overloadpacket.__name__
+    if not x.axis_at(dim):
+        raise Refusal(f"uses {name} within a token, which has no rule")
+    result = recurrence.running(context, x, dim, name)
+    return result if name == "logcumsumexp" else [result, None]
 
 
 def top(
@@ -177,7 +185,11 @@ def top(
         return row_term(context, "top", [rows], size, dtype, lambda v: v.topk(size, -1, largest)[output], **data)
 
     def compute(rows: Cells) -> list[Cells]:
-        return [part(rows, 0, context.result.dtype), part(rows, 1, torch.int64)]
+        ids, dtype = part(rows, 1, torch.int64), context.result.dtype
+        if count is None:
+            return [part(rows, 0, dtype), ids]
+        # The values follow the ids, so that the gate can give a router the source model's.
+        return [row_term(context, "gather", [rows, ids], count, dtype, lambda values, at: values.gather(-1, at)), ids]
 
     return over(context, [x], dim, True, compute, "ranks")
 
@@ -214,6 +226,7 @@ def group_norm(context: Context, x: TimeTensor, weight: Any, bias: Any, *sizes: 
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("all", "amax", "amin", "any", "argmax", "argmin", "mean", "prod", "sum"), reduction),
     **dict.fromkeys(("cumprod", "cumsum"), scan),
+    **dict.fromkeys(("cummax", "cummin", "logcumsumexp"), scan_along_time),
     **dict.fromkeys(("_log_softmax", "_softmax"), softmax),
     **dict.fromkeys(("layer_norm", "rms_norm"), layer_norm),
     **dict.fromkeys(("max", "min"), extreme),

@@ -34,7 +34,7 @@ from tests.export.decoder.decoders import BLOCK, VOCAB, WIDTH, Attention, Stack,
 from tests.support.models import close, ids, randomised
 
 LAYERS = PER_PAIR | LEARNED_KEYS
-USUAL = ("split by head", "convolution", "gated by key", "sinks")
+USUAL = ("split by head", "convolution", "gated by key")
 PADDED = [PAD if place % 5 in (2, 3) else 1 + token for place, token in enumerate(ids(BLOCK, vocab=VOCAB - 1))]
 slow = pytest.mark.slow
 

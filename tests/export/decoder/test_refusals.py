@@ -12,10 +12,6 @@ from tests.export.decoder.decoders import WIDTH, Apply, Attention, Stack, depthw
 TINY = 1e-12
 
 
-def looped(x):
-    return torch.stack([x[:, : t + 1].mean(1) for t in range(x.shape[1])], 1)
-
-
 def unmasked(x):
     return merged(F.scaled_dot_product_attention(heads(x), heads(x), heads(x)))
 
@@ -71,8 +67,7 @@ LEAKS = {
     "one length": (lambda x: x + TINY if x.shape[1] == 37 else x * 0, "length as a number"),
     "long sequences": (lambda x: x + TINY if x.shape[1] > 20 else x, "length as a number"),
     "every eleventh length": (lambda x: x + TINY if x.shape[1] % 11 == 0 else x, "length as a number"),
-    "scan": (lambda x: x.cumsum(1), r"scan \(cumsum\)"),
-    "loop": (looped, "Python loop"),
+    "scan from the end": (lambda x: x.flip(1).cumsum(1).flip(1), "flips the time axis"),
     "norm over time": (lambda x: F.group_norm(x.mT, 4).mT, "normalises over time"),
     "scrambled view": (lambda x: x.reshape(len(x), WIDTH, -1).mT, "mixes the time axis"),
     "no mask": (unmasked, "no causal mask"),
@@ -107,9 +102,9 @@ def test_a_centred_convolution_is_blamed_where_it_stands(tmp_path):
         generator(Stack(layer), tmp_path / "b")
 
 
-def test_an_lstm_is_refused_as_a_scan(tmp_path):
-    layer = Apply(lambda x, lstm: lstm(x)[0], nn.LSTM(WIDTH, WIDTH, batch_first=True))
-    with pytest.raises(InputError, match=r"module layers\.0\.parts\.0 .*scan \(an LSTM\)"):
+def test_a_bidirectional_lstm_is_refused(tmp_path):
+    layer = Apply(lambda x, lstm: lstm(x)[0], nn.LSTM(WIDTH, WIDTH // 2, batch_first=True, bidirectional=True))
+    with pytest.raises(InputError, match="looks ahead to later tokens: it is bidirectional"):
         generator(Stack(layer), tmp_path / "b")
 
 

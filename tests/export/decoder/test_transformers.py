@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from mdha import InputError
+from benchmarks.census import survey
 from mdha.export import assert_parity, export
 from mdha.models import load_model
 from mdha.runtime import load
@@ -39,10 +39,13 @@ def test_an_imported_model_pays_for_no_identity_taps_and_still_takes_counts(tmp_
     assert "against transformers" in assert_parity(tmp_path / "bundle", tmp_path / "folder").verdict()
 
 
-@pytest.mark.slow
-def test_a_family_without_a_rule_is_refused_with_the_cause(tmp_path):
-    with pytest.raises(InputError, match="scan"):
-        export(tiny("mamba", num_hidden_layers=1), tmp_path / "bundle", max_length=40)
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_5_moe", *(pytest.param(x, marks=pytest.mark.slow) for x in ("kimi_linear", "falcon_h1", "jamba", "rwkv"))],
+)
+def test_a_hybrid_decodes_as_its_full_pass(family):
+    _, found = survey(family)
+    assert found["outcome"] == "decodes" and found["tuned"] == (family != "rwkv"), found
 
 
 @pytest.mark.slow
