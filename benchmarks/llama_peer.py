@@ -15,18 +15,46 @@ _NAMES = {
     **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
     **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
 }
+_HYBRID_NAMES = _NAMES | {
+    "post_attention_layernorm": "post_attention_norm",
+    **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
+    **{
+        f"linear_attn.{ours}": theirs
+        for ours, theirs in {
+            "in_proj_qkv": "attn_qkv",
+            "in_proj_z": "attn_gate",
+            "in_proj_b": "ssm_beta",
+            "in_proj_a": "ssm_alpha",
+            "conv1d": "ssm_conv1d",
+            "norm": "ssm_norm",
+            "out_proj": "ssm_out",
+        }.items()
+    },
+}
+_OF_THE_SCAN = {"dt_bias": "ssm_dt.bias", "A_log": "ssm_a"}
 
 
 def gguf_of(source: str, kind: str) -> Path:
-    """A Llama or a Qwen2 with a tied head, for timing. As `llama-quantize` does, Q4_0 keeps that table in Q8_0."""
+    """A Llama, Qwen2 or Qwen3.5 with a tied head, for timing. As `llama-quantize` does, Q4_0 keeps that table in Q8_0."""
     import gguf
     from transformers import AutoModel
 
     path = FOLDER / f"{source.rpartition('/')[2]}-{kind}.gguf"
     if path.exists():
         return path
-    model, writer = AutoModel.from_pretrained(source.removeprefix("hf:")), gguf.GGUFWriter(path, "llama")
-    config = model.config
+    model = AutoModel.from_pretrained(source.removeprefix("hf:"))
+    config, hybrid = model.config, model.config.model_type.startswith("qwen3_5")
+    writer, names = gguf.GGUFWriter(path, "qwen35" if hybrid else "llama"), _HYBRID_NAMES if hybrid else _NAMES
+    if hybrid:
+        writer.add_key_length(config.head_dim)
+        writer.add_value_length(config.head_dim)
+        writer.add_rope_dimension_count(config.head_dim // 4)
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+        writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+        writer.add_ssm_state_size(config.linear_key_head_dim)
+        writer.add_ssm_group_count(config.linear_num_key_heads)
+        writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+        writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -39,9 +67,10 @@ def gguf_of(source: str, kind: str) -> Path:
     for name, value in model.state_dict().items():
         *parts, suffix = name.split(".")
         layer, parts = (f"blk.{parts[1]}.", parts[2:]) if parts[0] == "layers" else ("", parts)
-        stored = gguf.GGMLQuantizationType["F32" if value.dim() == 1 else kind if layer else "Q8_0"]
-        data = gguf.quantize(value.float().numpy(), stored)
-        writer.add_tensor(f"{layer}{_NAMES['.'.join(parts)]}.{suffix}", data, raw_dtype=stored)
+        value = -value.exp() if suffix == "A_log" else value
+        stored = gguf.GGMLQuantizationType["F32" if value.dim() != 2 else kind if layer else "Q8_0"]
+        theirs = _OF_THE_SCAN.get(suffix) or f"{names['.'.join(parts)]}.{suffix}"
+        writer.add_tensor(layer + theirs, gguf.quantize(value.squeeze().float().numpy(), stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -43,6 +43,8 @@ class Subject(NamedTuple):
     streams: bool
     goals: dict[tuple[str, str], float]
     """By precision and figure: the least ratio to the peer, or the least share of the limit."""
+    peer_streams: bool = True
+    """The peer crashes with several streams of a recurrent model."""
 
 
 SUBJECTS = {
@@ -60,6 +62,20 @@ SUBJECTS = {
     ),
     "0.5B": Subject("Qwen2.5-0.5B", (128,), 64, False, {}),
     "3B": Subject("Llama-3.2-3B", (128,), 16, False, {("int8", "% of limit 128"): 88}),
+    "hybrid": Subject(
+        "Qwen3.5-0.8B",
+        (128, 1024, 3900),
+        32,
+        True,
+        {
+            ("int8", "decode 128"): 1.2,
+            ("int8", "decode 3900"): 1.3,
+            ("int8", "% of limit 128"): 85,
+            ("int8", "prefill 1024"): 1.8,
+            ("int8", "16 streams over 1"): 5,
+        },
+        peer_streams=False,
+    ),
 }
 
 
@@ -79,8 +95,8 @@ def contender(model: Model, subject: Subject) -> Callable[[], Figures]:
 
 
 def state_bytes(state: list[StateSpec], context: int) -> int:
-    """What a step reads of K and V in fp16."""
-    return sum(2 * math.prod(x.shape) // x.shape[1] * context for x in state if x.update == "append")
+    """What a step reads of K and V in fp16, and reads and writes of the rest in fp32."""
+    return sum(math.prod(x.shape) * 8 if x.whole else 2 * math.prod(x.shape) // x.shape[1] * context for x in state)
 
 
 def main() -> None:
@@ -98,10 +114,13 @@ def main() -> None:
     contenders, sizes = {"memory": bandwidth()}, {}
     for precision in precisions:
         path, kind = bundle(source, precision, flags=flags), _PEER_KINDS[precision]
-        file, streams = gguf_of(source, kind), (STREAMS, PROMPT, subject.steps // 4) if subject.streams else None
+        file, together = (
+            gguf_of(source, kind),
+            (STREAMS, PROMPT, subject.steps // 4) if subject.streams and subject.peer_streams else None,
+        )
         contenders[f"mdha {precision}"] = contender(model := load(path, "cpu", threads=THREADS), subject)
         contenders[f"peer {kind}"] = llama_peer(
-            options.peer, file, options.peer_flags.split(), subject.contexts, subject.steps, streams
+            options.peer, file, options.peer_flags.split(), subject.contexts, subject.steps, together
         )
         sizes |= {precision: weight_bytes(path), kind: file.stat().st_size}
     for kernels in options.kernels:
@@ -114,8 +133,12 @@ def main() -> None:
     table = rounds.medians()
     print(f"memory: {table.pop('memory')['GB/s']:.1f} GB/s")
     for name, row in table.items():
+        if (streams := f"{STREAMS} streams") in row:
+            row[f"{streams} over 1"] = rounds.ratio(name, name, streams, "decode 128")
         for context in subject.contexts:
-            read = sizes[name.split()[1].rstrip(",")] + state_bytes(model.manifest.state, context + subject.steps // 2)
+            read = sizes[name.split()[1].rstrip(",")] + state_bytes(
+                model.engine.manifest.state, context + subject.steps // 2
+            )
             row[f"% of limit {context}"] = 100 * read / 1e9 * rounds.ratio(name, "memory", f"decode {context}", "GB/s")
     ratios = {
         x: {
