@@ -48,8 +48,12 @@ class Role(IntEnum):
     RECURRENT = auto()
     BIAS = auto()
     """Of attention scores, for `number` heads."""
+    TEXT_BIAS = auto()
+    """The same, [texts, heads, tokens, keys]."""
     OUTPUT = auto()
     SHARED = auto()
+    TEXT_CACHE = auto()
+    """Keys or values that last only until their attention."""
     LOCAL = auto()
     """A row for each thread, for the results that no later stage reads."""
 
@@ -161,6 +165,13 @@ class Program:
         self._steps.append(step)
         return result
 
+    def text_cache(self, kind: Kind, x: View, room: Rows) -> View:
+        """Of keys or values [heads, size]. `room` counts the tokens, with each text's filled up to whole tiles."""
+        cache = self.add(kind, x.rows, x.shape, x=x)
+        cache.buffer.role, cache.buffer.rows = Role.TEXT_CACHE, room
+        self._counter(room)
+        return cache
+
     def copy(self, x: View) -> View:
         return self.add(Kind.COPY, x.rows, x.shape, x=x)
 
@@ -210,6 +221,11 @@ def _padded(numbers: Sequence[Any], size: int) -> list[Any]:
     return [*numbers, *[0] * (size - len(numbers))]
 
 
+def _room(buffer: Buffer) -> Hashable:
+    """Equal for buffers that can take each other's place."""
+    return buffer.rows, buffer.shape if buffer.role == Role.TEXT_CACHE else math.prod(buffer.shape)
+
+
 def _allocate(steps: list[Step], local: Buffer) -> tuple[dict[Buffer, tuple[Buffer, int]], int]:
     """Where each result that is no output lies, and the bytes of a thread's own. Later phases reuse the room."""
     places: dict[Buffer, tuple[Buffer, int]] = {}
@@ -218,20 +234,20 @@ def _allocate(steps: list[Step], local: Buffer) -> tuple[dict[Buffer, tuple[Buff
     most = 0
     for phase, members in groupby(steps, lambda step: step.phase):
         for buffer in [buffer for buffer, last in busy_until.items() if last < phase]:
-            free[buffer.rows, math.prod(buffer.shape)].append(buffer)
+            free[_room(buffer)].append(buffer)
             del busy_until[buffer]
         used = 0
         for step in members:
             result = step.operands["y"]
             assert result is not None
             buffer = result.buffer
-            if buffer.role != Role.SHARED:
+            if buffer.role not in (Role.SHARED, Role.TEXT_CACHE):
                 continue
             if step.kind >= Kind.COPY and all(reader.stage == step.stage for reader in buffer.readers):
                 places[buffer] = local, used
                 used += -(-result.width * 4 // _LINE) * _LINE
             else:
-                spare = free[buffer.rows, result.width]
+                spare = free[_room(buffer)]
                 places[buffer] = spare.pop() if spare else buffer, 0
                 busy_until[places[buffer][0]] = max((reader.phase for reader in buffer.readers), default=phase)
         most = max(most, used)

@@ -15,7 +15,7 @@
 enum { MAX_RANK = 8, LINE = 64 };
 
 // What each buffer is. ../program.py describes them.
-enum { WEIGHTS, ROWS, SEGMENTS, INPUT, IDS, CACHE, SOURCE_CACHE, HISTORY, RECURRENT, BIAS, OUTPUT, SHARED, LOCAL };
+enum { WEIGHTS, ROWS, SEGMENTS, INPUT, IDS, CACHE, SOURCE_CACHE, HISTORY, RECURRENT, BIAS, TEXT_BIAS, OUTPUT, SHARED, TEXT_CACHE, LOCAL };
 
 typedef struct {
   int32_t role, index, rows, rank;  // `index` is of the input or output, and `rows` of the buffer that counts its rows.
@@ -95,6 +95,8 @@ static Status bind_state(const Run* run, const Declaration* declared, Tensor t, 
   buffer->half = t.type == FLOAT16;
   if (role == BIAS) {
     REQUIRE(shape[0] == 1 && (shape[1] == 1 || shape[1] == declared->number) && (shape[2] == 1 || shape[2] == buffer->rows));
+  } else if (role == TEXT_BIAS) {
+    REQUIRE((shape[0] == 1 || shape[0] == run->segment_count) && (shape[1] == 1 || shape[1] == declared->number));
   } else if (role == HISTORY || role == RECURRENT) {
     REQUIRE(t.rank == 3 && shape[3] == declared->shape[1] && shape[2] >= declared->shape[0]);
     buffer->row_bytes = shape[2] * shape[3] * 4;
@@ -104,6 +106,7 @@ static Status bind_state(const Run* run, const Declaration* declared, Tensor t, 
   }
   for (const Segment* s = run->segments; s < run->segments + run->segment_count; ++s) {
     if (role == BIAS) REQUIRE(s->position <= shape[3] - s->count);
+    if (role == TEXT_BIAS) REQUIRE(s->count <= shape[3] && (shape[2] == 1 || s->count <= shape[2]));
     if (role == CACHE || role == SOURCE_CACHE) REQUIRE(s->slot >= 0 && s->slot < shape[0]);
     if (role == CACHE) REQUIRE(s->position <= shape[2] - s->count);
     if (role == SOURCE_CACHE) REQUIRE(s->source_length > 0 && s->source_length <= shape[2]);
@@ -112,6 +115,22 @@ static Status bind_state(const Run* run, const Declaration* declared, Tensor t, 
     if (role == HISTORY) REQUIRE(s->start >= 0 && MOST(s->start, s->keep) <= shape[2] - declared->shape[0]);
   }
   return NULL;
+}
+
+// One layer's keys or values, of whole texts. A text's slot is the tile of keys at which it starts.
+static Status bind_text_cache(const Run* run, const Declaration* declared, Buffer* buffer) {
+  memcpy(buffer->shape, (int64_t[]){1, declared->shape[0], buffer->rows, declared->shape[1]}, sizeof buffer->shape);
+  buffer->row_bytes = KEY_TILE * token_bytes(buffer);
+  REQUIRE(buffer->rows % KEY_TILE == 0);
+  for (const Segment* s = run->segments; s < run->segments + run->segment_count; ++s)
+    REQUIRE(!s->position && s->source_length == s->count && s->slot >= 0 && s->slot <= buffer->rows / KEY_TILE - PARTS(s->count, KEY_TILE));
+  return NULL;
+}
+
+// What a buffer takes of the program's working memory.
+static int64_t working_bytes(const Declaration* declared, const Buffer* buffer) {
+  if (declared->role == TEXT_CACHE) return buffer->rows * width_of(declared) * 4;
+  return declared->role == SHARED ? buffer->rows * buffer->row_bytes : 0;
 }
 
 static Status bind(void* context, Run* run, const Declaration* all, Buffer* buffers, int64_t index) {
@@ -123,6 +142,7 @@ static Status bind(void* context, Run* run, const Declaration* all, Buffer* buff
   buffer->rows = buffers[declared->rows].rows;
   if (role == SHARED) buffer->row_bytes = PARTS(width * 4, LINE) * LINE;
   if (role == SHARED || role == LOCAL) return NULL;
+  if (role == TEXT_CACHE) return bind_text_cache(run, declared, buffer);
   if (role == OUTPUT) {  // Its first axes are those that its rows are counted over.
     int64_t shape[MAX_RANK + 4];
     TRY(read_input(context, all[declared->rows].index, &t));
@@ -176,7 +196,7 @@ static Status run_program(void* context, const Header* header, Buffer* buffers, 
   // The first output is the memory between the steps, so that it comes from the session's arena.
   const int64_t partial_bytes = plan_stages(&run) * 4, local_bytes = header->local_bytes * run.threads;
   int64_t bytes = LINE + local_bytes + partial_bytes;
-  for (int64_t i = 0; i < header->buffers; ++i) bytes += declared[i].role == SHARED ? buffers[i].rows * buffers[i].row_bytes : 0;
+  for (int64_t i = 0; i < header->buffers; ++i) bytes += working_bytes(declared + i, buffers + i);
   char* local;
   TRY(make_output(context, 0, &(int64_t){bytes / 4}, 1, &local));
   local += -(uintptr_t)local % LINE;
@@ -184,7 +204,8 @@ static Status run_program(void* context, const Header* header, Buffer* buffers, 
   char* shared = local + local_bytes + partial_bytes;
   for (int64_t i = 0; i < header->buffers; ++i) {
     if (declared[i].role == LOCAL) buffers[i].data = local, buffers[i].thread_bytes = header->local_bytes;
-    if (declared[i].role == SHARED) buffers[i].data = shared, shared += buffers[i].rows * buffers[i].row_bytes;
+    if (declared[i].role == SHARED || declared[i].role == TEXT_CACHE) buffers[i].data = shared;
+    shared += working_bytes(declared + i, buffers + i);
   }
   return run_stages(&run, parallel_for, context) ? NULL : CreateStatus(INVALID_ARGUMENT, "out of memory");
 }

@@ -71,6 +71,8 @@ class Backend(ABC):
     name: str
     manifest: Manifest
     memory: Memory
+    packs_texts = False
+    """Whether an encoder's padding costs nothing."""
     packed = False
     """Whether its steps go through `run_packed`. Otherwise they are dense: `run` on a span of slots."""
     tiled: Collection[str] = ()

@@ -18,6 +18,7 @@ from ..graph.editing import nodes_of
 from ..lowering.cpu.emit import WEIGHTS, Target
 from ..lowering.cpu.lower import lower_for_cpu
 from ..lowering.cpu.packed import PLACES, SEGMENTS
+from ..lowering.cpu.texts import packing
 from .base import Arrays, Bindings, Segment
 from .onnx import OnnxBackend, default_threads
 
@@ -48,9 +49,11 @@ class CpuBackend(OnnxBackend):
             raise BundleError(f"the graph has operators of {native.DOMAIN}, which no export writes; export it again")
         target = Target(Arena(), self.instruction_set, self._threads) if self.instruction_set else None
         step = self.manifest.generates and any(value.name == "select" for value in model.graph.inputs)
-        rewrites = lower_for_cpu(model, target, self._probes, self.manifest.state if step else None, self._kv_dtype)
+        state, texts = self.manifest.state if step else None, self.manifest.kind == "encoder"
+        rewrites = lower_for_cpu(model, target, self._probes, state, self._kv_dtype, texts)
         self.rewrites = rewrites | self.rewrites if not step else self.rewrites | rewrites
         self.packed = "packed steps" in self.rewrites
+        self.packs_texts = "packed texts" in self.rewrites
         self.simulated = self.simulated or "emulated roundings" in rewrites
         self.quantises_activations = self.quantises_activations or "integer products" in rewrites
         self.reads_whole_window = self.reads_whole_window or bool(list(nodes_of(model, "TensorScatter")))
@@ -59,9 +62,12 @@ class CpuBackend(OnnxBackend):
     def _session(self, graph: str, model: ir.Model, options: Any) -> Any:
         if native.DOMAIN in model.opset_imports:
             native.register(options)
-        if graph == "model" and self.packed:
+        if graph == "model" and (self.packed or self.packs_texts):
             options.enable_mem_pattern = False  # It would keep a plan for each mix of sizes, without end.
         return super()._session(graph, model, options)
+
+    def run(self, graph: str, arrays: Arrays, state: Bindings | None = None) -> dict[str, np.ndarray]:
+        return super().run(graph, {**arrays, **packing(arrays["padding_mask"])} if self.packs_texts else arrays, state)
 
     def state_dtype(self, spec: StateSpec) -> np.dtype:
         return self._kv_dtype.numpy() if self.packed and not spec.whole else super().state_dtype(spec)

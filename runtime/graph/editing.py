@@ -114,7 +114,9 @@ def _widened(value: ir.Value) -> ir.TensorProtocol:
     """A stored tensor in fp32, which is made anew at each use."""
     tensor = value.const_value
     assert tensor is not None
-    return ir.LazyTensor(lambda: ir.tensor(tensor.numpy().astype(np.float32)), ir.DataType.FLOAT, tensor.shape)
+    return ir.LazyTensor(
+        lambda: ir.tensor(tensor.numpy().astype(np.float32)), ir.DataType.FLOAT, ir.Shape(tensor.shape.numpy())
+    )
 
 
 def widen_scales(model: ir.Model) -> None:

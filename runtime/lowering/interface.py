@@ -33,7 +33,9 @@ _WHOLE_ROWS = {
     "counts": "The length of `tokens`, for each row.",
 }
 _HEADS = {
-    "tokens": "Ids, padded on the right with any valid id.",
+    "tokens": "Ids, padded on the right with the `pad_id` of the `text` settings.",
+    "token_types": "The tokenizer's type of each token, which tells the two texts of a pair apart.",
+    "prompt_mask": "True for the tokens of a prompt, which pooling leaves out.",
     "padding_mask": "True where a token is padding.",
     "pixels": "Images, channels first, resized and normalised as the `image` settings say.",
     "hidden": "The last hidden state of each token or patch.",
@@ -76,6 +78,10 @@ def describe(
             if name != "logits"
         ]
     meanings = _meanings(manifest, spec, runtime)
+    if manifest.takes_features:
+        meanings |= {
+            x.name: "One source, as the model's processor gives it." for x in manifest.graphs["encoder"].inputs
+        }
 
     def tensors(specs: list[TensorSpec], otherwise: str) -> list[Tensor]:
         return [

@@ -1,6 +1,7 @@
 // ATTENTION: the queries x attend to the keys a and the values b, with ALiBi slopes c and a bias d [1, heads, rows, keys].
 // The sinks e are one more score for each head, of a key whose value is 0. The numbers are the heads, the sliding window
-// or 0, and whether it is cross-attention. The factors are the scale and the soft cap or 0.
+// or 0, whether a query sees all of its source or text, and whether the bias is [texts, heads, tokens, keys].
+// The factors are the scale and the soft cap or 0.
 // As in the canonical graph, the bias is -3e4 at least.
 //
 // Values lie [slots, heads, capacity, size], and keys [slots, heads, capacity / KEY_TILE, size, KEY_TILE], so the
@@ -151,8 +152,9 @@ INLINE Query query_of(const Run* run, const Step* step, const Block* block, int6
   const int64_t row = block->segment->offset + token;
   const float *slopes = row_of(run, step->c, 0, 0), *bias = row_of(run, step->d, 0, 0), *sinks = row_of(run, step->e, row, 0);
   const int64_t* shape = run->buffers[step->d.buffer].shape;
+  const int64_t text = shape[0] > 1 ? block->segment - run->segments : 0, line = step->numbers[3] ? token : row;
   return (Query){(float*)row_of(run, step->x, row, 0) + head * run->buffers[step->a.buffer].shape[3],
-                 bias ? bias + ((shape[1] > 1 ? head : 0) * shape[2] + (shape[2] > 1 ? row : 0)) * shape[3] : NULL,
+                 bias ? bias + ((text * shape[1] + (shape[1] > 1 ? head : 0)) * shape[2] + (shape[2] > 1 ? line : 0)) * shape[3] : NULL,
                  (float*)row_of(run, step->y, row, 0) + head * run->buffers[step->b.buffer].shape[3],
                  first_key(step, block->segment, token), stop_key(step, block->segment, token), slopes ? slopes[head] : 0,
                  sinks ? sinks[head] : 0};
@@ -195,9 +197,9 @@ KERNEL void attend(const Run* run, const Stage* stage, int64_t task) {
   }
 }
 
-// WRITE_KEYS and WRITE_VALUES: the row x goes to its token's place in the cache a.
+// WRITE_KEYS and WRITE_VALUES: the row x goes to its token's place in the cache a, or without one in y.
 KERNEL void write_cache(const Run* run, const Step* step, const float* x, int64_t row) {
-  const Buffer* cache = run->buffers + step->a.buffer;
+  const Buffer* cache = run->buffers + (step->a.width ? step->a : step->y).buffer;
   const Segment* segment = segment_of(run, row);
   const int64_t position = segment->position + row - segment->offset, size = cache->shape[3];
   const int64_t lane = step->kind == WRITE_KEYS ? position % KEY_TILE : 0;

@@ -1,16 +1,17 @@
 // CONVOLUTION: y is the causal convolution of x, segment by segment, with the state d [places, rows, channels].
 // The weights c are a packed float matrix [taps * channels of a group + 1, outputs], with the bias last.
 // Number 4 is the taps, and number 0 the groups. A MATMUL that has a c ends with a depthwise one, from y to y.
+// Whole texts have no state: number 1 rows of the zeros e come before each, and as many after it as keep its length.
 #pragma once
 
 typedef struct {
   const float *state, *x;
-  int64_t kept, channels, stride;
+  int64_t kept, count, state_stride, stride;
 } History;
 
 // Row `at` of a sequence's state followed by its x.
 INLINE const float* history_row(const History* h, int64_t at) {
-  return at < h->kept ? h->state + at * h->channels : h->x + (at - h->kept) * h->stride;
+  return at < h->kept || at >= h->kept + h->count ? h->state + at * h->state_stride : h->x + (at - h->kept) * h->stride;
 }
 
 // Output channels `start` to `stop`, and their share of the state.
@@ -21,10 +22,10 @@ KERNEL void convolve(const Run* run, const Step* step, int64_t start, int64_t st
   const int64_t first_kept = start * channels / step->y.width, stop_kept = stop * channels / step->y.width;
   const float* packed = row_of(run, step->c, 0, 0);
   for (const Segment* s = run->segments; s < run->segments + run->segment_count; ++s) {
-    const History h = {(float*)row_of(run, step->d, s->read, 0) + s->start * channels, row_of(run, x, s->offset, 0), taps - 1,
-                       channels, stride_of(run, x)};
+    History h = {row_of(run, step->e, 0, 0), row_of(run, x, s->offset, 0), step->numbers[1], s->count, 0, stride_of(run, x)};
     float* next = row_of(run, step->d, s->write, 0);
-    for (int64_t row = 0; row < h.kept + s->keep; ++row) {
+    if (next) h.state = (float*)row_of(run, step->d, s->read, 0) + s->start * channels, h.kept = taps - 1, h.state_stride = channels;
+    for (int64_t row = 0; next && row < h.kept + s->keep; ++row) {
       const float* from = history_row(&h, s->count - s->keep + row);
       for (int64_t i = first_kept; i < stop_kept; i += LANES)
         store_first(next + row * channels + i, load_first(from + i, stop_kept - i), stop_kept - i);

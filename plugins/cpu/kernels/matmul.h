@@ -76,6 +76,14 @@ INLINE void add_products(Ints sums[][4], const uint8_t* codes, const char* x, in
   }
 }
 
+INLINE void store_totals(const Matmul* p, int64_t panel, int64_t row, int64_t rows, float totals[][PANEL]) {
+  for (int64_t at = 0, column = panel * PANEL; at < PANEL && column < p->columns; at += LANES, column += LANES) {
+    const Floats bias = p->bias ? load_first(p->bias + column, p->columns - column) : splat(0);
+    for (int r = 0; r < rows; ++r)
+      store_first(p->y + (row + r) * p->y_stride + column, add(load(totals[r] + at), bias), p->columns - column);
+  }
+}
+
 #define EACH_SUM UNROLLED for (int r = 0; r < rows; ++r) UNROLLED for (int v = 0; v < vectors; ++v)
 
 // `rows` and `bits` are constants at each call. Each group's sum is exact.
@@ -117,11 +125,7 @@ INLINE void integer_tile(const Matmul* p, int64_t panel, int64_t row, Fetch fetc
     }
     scales = codes + size * PANEL * bits / 8;
   }
-  for (int64_t at = 0, column = panel * PANEL; at < PANEL && column < p->columns; at += LANES, column += LANES) {
-    const Floats bias = p->bias ? load_first(p->bias + column, p->columns - column) : splat(0);
-    for (int r = 0; r < rows; ++r)
-      store_first(p->y + (row + r) * p->y_stride + column, add(load(totals[r] + at), bias), p->columns - column);
-  }
+  store_totals(p, panel, row, rows, totals);
 }
 
 // A function for each size of tile, so that each has the registers to itself.
@@ -137,7 +141,19 @@ TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6)
 #define BY_ROWS(name, rows) \
   ((rows) == 1 ? name##_1 : (rows) == 2 ? name##_2 : (rows) == 3 ? name##_3 : (rows) == 4 ? name##_4 : (rows) == 5 ? name##_5 : name##_6)
 
+#if WIDENS_BYTES
+#include "widening.h"
+#endif
+
 KERNEL void multiply_panels(const Matmul p, int64_t rows, int64_t first_panel, int64_t stop_panel) {
+#if WIDENS_BYTES
+  if (p.m.bits == 8 && rows >= LEAST_WIDE_ROWS && p.m.padded_group <= WIDE_GROUP) {
+    for (int64_t panel = first_panel, blocks = PARTS(rows, WIDE_BLOCK); panel < stop_panel; ++panel)
+      for (int64_t block = 0; block < blocks; ++block)
+        wide_block(&p, panel, share(rows, blocks, block), share(rows, blocks, block + 1) - share(rows, blocks, block));
+    return;
+  }
+#endif
   const int floats = p.m.bits == 32;
   const int64_t height = floats ? FLOAT_ROWS : INTEGER_ROWS, depth = floats ? FLOAT_DEPTH : p.m.inputs, tiles = PARTS(rows, height);
   for (int64_t panel = first_panel; panel < stop_panel; ++panel)

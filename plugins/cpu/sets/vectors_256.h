@@ -103,6 +103,19 @@ INLINE Ints add_signed_dot(Ints sum, Signed w, Ints x) {
   return add_widened(sum, BOTH2(Ints, _mm256_maddubs_epi16, w.magnitudes, flipped));
 }
 INLINE Ints add_pairs(Ints pairs, Ints codes, Ints x) { return BOTH3(Ints, ADD_PAIRS, pairs, codes, x); }
+
+// Without VNNI, many rows go a fifth faster or more in 16 bits, where a tile has the registers for six of them.
+#define WIDENS_BYTES 1
+#define WIDENED(x) _mm256_srai_epi16(odd ? x : _mm256_slli_epi16(x, 8), 8)
+INLINE Ints as_ints(Floats x) { return BOTH(Ints, _mm256_castps_si256, x); }
+INLINE Ints widened(Ints x, int odd) { return BOTH(Ints, WIDENED, x); }
+INLINE Ints add_short_dot(Ints sum, Ints w, const int32_t* pair) {  // Twelve sums leave the compiler no register to waste.
+  __m256i x, product;
+  __asm__("vpbroadcastd %6, %2; vpmaddwd %2, %4, %3; vpaddd %3, %0, %0; vpmaddwd %2, %5, %2; vpaddd %2, %1, %1"
+          : "+x"(sum.low), "+x"(sum.high), "=&x"(x), "=&x"(product)
+          : "x"(w.low), "x"(w.high), "m"(*pair));
+  return sum;
+}
 #endif
 
 #define SETTLE(x) __asm__ volatile("" : "+x"((x).low), "+x"((x).high))

@@ -36,6 +36,8 @@ class PackedInputs:
     select: ir.Value
     places: ir.Value
     segments: ir.Value
+    key_rows: ir.Value | None = None
+    """For whole texts: as long as their tokens are, with each text's filled up to whole tiles of keys."""
 
     @property
     def rows(self) -> Rows:

@@ -19,6 +19,7 @@ from ..matmuls import expert_matmuls, fuse_transposed_weights, matmuls_of, other
 from .emit import Target
 from .packed import is_simulated, obstacles, pack
 from .programs import lower_to_programs
+from .texts import pack_texts
 
 
 def lower_for_cpu(
@@ -27,10 +28,12 @@ def lower_for_cpu(
     keep: Collection[str] = (),
     state: Sequence[StateSpec] | None = None,
     kv_dtype: ir.DataType = ir.DataType.FLOAT,
+    texts: bool = False,
 ) -> dict[str, int]:
     """With a `target`, mdha's own kernels are used. The stages named in `keep` stay visible.
 
     Given a generator's `state`, its graph becomes a packed step if it can, with K/V in `kv_dtype`.
+    With `texts` it is a text encoder's, which then runs over packed tokens.
     """
     lift(model)
     integers = sum(site.bits < 32 for site in (*matmuls_of(model), *expert_matmuls(model)))
@@ -39,11 +42,14 @@ def lower_for_cpu(
     if target and state is not None and not is_simulated(model) and not obstacles(model, state):
         packed = pack(model, state, kv_dtype)
         convolutions, attentions = composites["CausalConv"], composites["Attention"] + composites["SinkAttention"]
+    elif target and texts and not keep and not is_simulated(model):
+        packed = pack_texts(model)
+        convolutions, attentions = (len([*nodes_of(model, x, DOMAIN)]) for x in ("TextConv", "TextAttention"))
     products = lower_to_programs(model, target, keep, packed) if target else 0
     fuse_integer_products(model)
     tidy(model)
     sites = {
-        "packed steps": int(packed is not None),
+        "packed texts" if texts else "packed steps": int(packed is not None),
         "packed products": products,
         "integer products": integers,
         "integer lookups": gather_integer_rows(model),

@@ -176,9 +176,7 @@ def _convolution(writer: Writer, step: PackedInputs, node: ir.Node) -> bool:
     outputs, inputs, taps = weights.shape
     if (x := writer.read(source, (step.rows, (inputs * groups,)))) is None:
         return False
-    rows = np.vstack([weights.T.reshape(-1, outputs), array_of(bias) if bias else np.zeros(outputs, np.float32)])
-    matrix = writer.target.arena.add_floats(len(rows), outputs, lambda: rows)
-    operands = {"c": program.weights(matrix.offset), "d": _state(writer, step, Role.HISTORY, state)}
+    operands = {"c": _taps(writer, weights, bias), "d": _state(writer, step, Role.HISTORY, state)}
     before, depthwise = x.buffer.writer, inputs == 1 and outputs == groups
     alone = writer.only_reader(source, "CausalConv") and sum(v.buffer is x.buffer for v in writer.views.values()) == 1
     if depthwise and alone and before and before.kind == Kind.MATMUL and not before.operands.get("c"):
@@ -187,6 +185,39 @@ def _convolution(writer: Writer, step: PackedInputs, node: ir.Node) -> bool:
         return writer.take([node], x)
     return writer.take(
         [node], program.add(Kind.CONVOLUTION, step.rows, [outputs], [groups, 0, 0, 0, taps], (), x=x, **operands)
+    )
+
+
+def _taps(writer: Writer, weights: np.ndarray, bias: ir.Value | None) -> View:
+    outputs = len(weights)
+    rows = np.vstack([weights.T.reshape(-1, outputs), array_of(bias) if bias else np.zeros(outputs, np.float32)])
+    return writer.program.weights(writer.target.arena.add_floats(len(rows), outputs, lambda: rows).offset)
+
+
+def _text_convolution(writer: Writer, step: PackedInputs, node: ir.Node) -> bool:
+    (source, weight, bias, *_), settings, program = (*inputs_of(node), None), attributes_of(node), writer.program
+    outputs, inputs, taps = (weights := array_of(weight)).shape
+    if (x := writer.read(source, (step.rows, (inputs * settings["groups"],)))) is None:
+        return False
+    program.input(Role.SEGMENTS, step.segments, step.rows)
+    operands = {"x": x, "c": _taps(writer, weights, bias), "e": program.constant(np.zeros(x.width))}
+    numbers = settings["groups"], settings["before"], 0, 0, taps
+    return writer.take([node], program.add(Kind.CONVOLUTION, step.rows, [outputs], numbers, (), **operands))
+
+
+def _text_attention(writer: Writer, step: PackedInputs, node: ir.Node) -> bool:
+    (q, k, v), bias = map(writer.read, inputs_of(node)[:3]), (*node.inputs, None)[3]
+    if q is None or k is None or v is None or bias in writer.views:
+        return False
+    program, settings, heads = writer.program, attributes_of(node), q.shape[0]
+    program.input(Role.SEGMENTS, step.segments, step.rows)
+    a, b = (
+        program.text_cache(kind, x, Rows(step.key_rows)) for kind, x in ((Kind.WRITE_KEYS, k), (Kind.WRITE_VALUES, v))
+    )
+    d = program.input(Role.TEXT_BIAS, bias, step.rows, number=heads) if bias else None
+    numbers, factors = (heads, 0, not settings["causal"], 1), (settings["scale"], settings["softcap"])
+    return writer.take(
+        [node], program.add(Kind.ATTENTION, step.rows, (heads, v.shape[1]), numbers, factors, x=q, a=a, b=b, d=d)
     )
 
 
@@ -286,4 +317,6 @@ _LOWERINGS = {
     "Rotary": _rotary,
     "SinkAttention": _attention,
     "SelectRows": _select_rows,
+    "TextAttention": _text_attention,
+    "TextConv": _text_convolution,
 }
