@@ -18,6 +18,7 @@ def main() -> None:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks a character must not end the output.
         sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Its advice is about running the model in PyTorch.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     sys.exit(_run())

@@ -18,7 +18,12 @@ from .terminal import say, say_backend
 @app.command()
 def generate(
     bundle: BundlePath,
-    prompt: Annotated[str, typer.Option(help="Text, or ids such as '1 2 3' for a model without a tokenizer.")],
+    prompt: Annotated[str | None, typer.Option(help="Text, or ids such as '1 2 3' without a tokenizer.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt as a user's message.")] = False,
+    system: Annotated[str | None, typer.Option(help="The chat's system message.")] = None,
+    features: Annotated[
+        Path | None, typer.Option(metavar="FILE.npz", help="In place of --prompt: a source that is no text.")
+    ] = None,
     max_tokens: Annotated[int | None, typer.Option(help="[default: the model's own, or 64]")] = None,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_k: int | None = None,
@@ -50,7 +55,13 @@ def generate(
 ) -> None:
     """Continue a prompt, printing the new text as it is decoded. Options default to the model's own settings."""
     from mdha.runtime import load
+    from mdha.runtime.engine.chat import next_turn
+    from mdha.runtime.inputs.arrays import read_arrays
+    from mdha.runtime.text.conversation import Conversation
+    from mdha.runtime.text.replies import ReplyReader, joined
 
+    if (prompt is None) == (features is None):
+        raise InputError("give a --prompt, or --features for a model whose source is no text")
     if not temperature and (top_k or top_p not in (None, 1) or min_p):
         raise InputError("--top-k, --top-p and --min-p shape sampling, and decoding is greedy; give a --temperature")
     is_file = json_schema is not None and not json_schema.lstrip().startswith("{")
@@ -76,19 +87,32 @@ def generate(
     }
     options: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     options |= map(_option, option or [])
+    if (chat and (features or options["n"] != 1)) or (system is not None and not chat):
+        raise InputError("--system needs --chat, which gives one reply to a --prompt")
     with load(bundle, backend, threads=threads, device=device, speculate=speculate, kv_dtype=kv_dtype) as model:
         model.engine.require_generator()
-        given = model.engine.vocabulary.typed(prompt)
+        if features and not model.engine.manifest.takes_features:
+            raise InputError("this model takes text or ids; give a --prompt")
+        given = read_arrays(features) if features else model.engine.vocabulary.typed(prompt)
         if n > 1:
             results = model.generate_batch([given], max_tokens, **options)
             say_backend(model, backend)
             print(*(json.dumps(asdict(result)) for result in results), sep="\n")
             return
-        request = model.engine.request(given, model.engine.settings(max_tokens, options))
+        messages = [{"role": role, "content": x} for role, x in (("system", system), ("user", prompt)) if x is not None]
+        if chat:
+            turn = next_turn(
+                model.engine, Conversation.of(messages), lambda _: model.engine.settings(max_tokens, options)
+            )
+            (request,), reader = turn.requests(model.engine), turn.reader()
+        else:
+            request, reader = model.engine.request(given, model.engine.settings(max_tokens, options)), ReplyReader()
         say_backend(model, backend)
         for index, (_, update) in enumerate(model.engine.follow([request])):
             if model.engine.tokenizer:
-                sys.stdout.write(update.text)
+                delta = joined(reader.read(update.text, update.last))
+                print(end=delta.get("reasoning", ""), file=sys.stderr, flush=True)
+                sys.stdout.write(delta["content"])
             elif update.token is not None:
                 sys.stdout.write(" " * bool(index) + str(update.token))
             sys.stdout.flush()

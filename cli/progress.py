@@ -60,8 +60,12 @@ def _lines(stream: TextIO, stage: _Stage) -> Iterator[Progress]:
                     write(f"{stage.latest[0]}: {stage.timing()}")
 
     def report(description: str, done: int, total: int) -> None:
-        if stage.update(description, done, total):
-            write(description)
+        begun = stage.update(description, done, total)
+        with suppress(OSError):  # The work is worth more than its progress.
+            if done == total > 0:
+                write(f"{description}: {done}/{total}")
+            elif begun:
+                write(description)
 
     thread = threading.Thread(target=beat, daemon=True)
     thread.start()

@@ -2,10 +2,10 @@
 
 import os
 from collections import abc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 import numpy as np
 
@@ -13,13 +13,17 @@ from mdha.errors import InputError
 
 from .backends.base import Backend
 from .bundle.files import Bundle, open_bundle
+from .engine.chat import next_turn
 from .engine.engine import Engine
 from .engine.request import FinishReason, Request, Update
 from .engine.settings import Options
 from .loading import KVType, open_backend, refuse_idle_options
 from .state.slots import Slot
+from .text.conversation import Conversation
+from .text.replies import as_message, joined
 
-Prompt = str | abc.Sequence[int] | np.ndarray
+Prompt = str | abc.Sequence[int] | np.ndarray | Mapping[str, Any]
+"""Text, ids, or the named arrays of a source that is no text."""
 
 
 def load(
@@ -59,7 +63,18 @@ class Completion:
     """None if the bundle has no tokenizer."""
     token_ids: list[int]
     """The new ones only, with the end-of-text token if it came."""
-    finish_reason: FinishReason
+    finish_reason: FinishReason | Literal["tool_calls"]
+
+
+@dataclass(frozen=True)
+class ChatCompletion(Completion):
+    """Its `text` is the content alone."""
+
+    reasoning: str | None
+    tool_calls: list[dict[str, Any]]
+    """In OpenAI's form, with the arguments as JSON in a string."""
+    message: dict[str, Any]
+    """The whole reply, to add to the history."""
 
 
 class _Closing:
@@ -157,10 +172,32 @@ class Model(_Closing):
         self, prompts: Iterable[Prompt], max_tokens: int | None = None, **options: Unpack[Options]
     ) -> list[Completion]:
         """What `generate` gives for each prompt, decoded together. With `n`, each prompt has that many in a row."""
-        if isinstance(prompts, str):
+        if isinstance(prompts, str | Mapping):
             raise InputError("generate_batch takes a list of prompts; for one prompt use generate")
         params = self.engine.settings(max_tokens, options)
-        return self._complete(self.engine.requests(map(self.engine.prompt_ids, prompts), params))
+        return self._complete(self.engine.requests(map(self.engine.prompt, prompts), params))
+
+    def chat(
+        self,
+        messages: abc.Sequence[Mapping[str, Any]],
+        max_tokens: int | None = None,
+        *,
+        tools: abc.Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        **options: Unpack[Options],
+    ) -> ChatCompletion:
+        """The assistant's reply to OpenAI-style `messages`. The other options are those of `generate`."""
+        if options.get("n", 1) != 1:
+            raise InputError("chat gives one reply; leave n out")
+        conversation = Conversation.of(messages, tools, tool_choice, chat_template_kwargs, continue_final_message)
+        turn = next_turn(self.engine, conversation, lambda more: self.engine.settings(max_tokens, {**options, **more}))
+        (raw,) = self._complete(turn.requests(self.engine))
+        message = as_message(joined(turn.reader().read(raw.text or "", last=True)))
+        calls = message.get("tool_calls", [])
+        reason = "tool_calls" if calls and raw.finish_reason == "stop" else raw.finish_reason
+        return ChatCompletion(message["content"] or "", raw.token_ids, reason, message.get("reasoning"), calls, message)
 
     def _complete(self, requests: list[Request]) -> list[Completion]:
         updates: dict[Request, list[Update]] = {request: [] for request in requests}
@@ -183,5 +220,9 @@ class Model(_Closing):
         return (update.text for _, update in updates if update.text)
 
     def run(self, /, **arrays: Any) -> dict[str, np.ndarray]:
-        """Runs a stateless model on named arrays, or an encoder on `text`: a string or a list of them."""
+        """Runs a stateless model on named arrays.
+
+        An encoder takes `text` instead, a string or a list of them, with any `text_pair`, and a `prompt` or one of its
+        own by `prompt_name`. A vision model takes `image`: a path, a file's bytes, a Pillow image, or a list of them.
+        """
         return self.engine.run(arrays)

@@ -3,6 +3,7 @@
 import math
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from .image_settings import ImageSettings
@@ -94,6 +95,16 @@ class TextSettings(Record):
     eos_ids: list[int] = []
     start_id: int | None = None
     """An encoder-decoder's first target token."""
+    opening: list[list[int]] = []
+    """The tokens that follow it before any result, each the likeliest of some ids, as a language's mark is."""
+    pad_id: int = 0
+    padded: bool = True
+    """Whether padding changes none of an encoder's results. If it does, only texts of one length share a run."""
+    truncation: Literal["left", "right"] | None = None
+    """The side on which an encoder cuts a text that is too long. Without one, that is refused."""
+    prompts: dict[str, str] = {}
+    default_prompt: str = ""
+    """What comes before each text, unless a caller names or gives another."""
 
 
 class HeadSettings(Record):
@@ -102,6 +113,17 @@ class HeadSettings(Record):
     output: Literal["hidden", "embedding", "scores"]
     pooling: Literal["mean", "first"] = "mean"
     labels: list[str] = []
+    activation: Literal["softmax", "sigmoid", "none"] = "softmax"
+    """What turns its scores into the chances of the labels, or into a relevance."""
+
+    def chances(self, scores: np.ndarray) -> np.ndarray:
+        """Along the last axis. A single score has no others to be set against."""
+        if self.activation == "none":
+            return scores
+        alone = self.activation == "sigmoid" or scores.shape[-1] == 1
+        return np.asarray(
+            np.exp(scores - (np.logaddexp(0, scores) if alone else np.logaddexp.reduce(scores, -1, keepdims=True)))
+        )
 
 
 class Reference(Record):
@@ -163,6 +185,18 @@ class Manifest(Record):
     @property
     def generates(self) -> bool:
         return self.kind in ("decoder", "encoder_decoder")
+
+    @property
+    def takes_features(self) -> bool:
+        """Whether an encoder-decoder's source is tensors, and not ids."""
+        return "encoder" in self.graphs and self.text is not None and not self.text.source_vocab_size
+
+    @property
+    def raw_inputs(self) -> list[str]:
+        """What a stateless model takes in place of its graph's inputs."""
+        return ["text", "text_pair"] * (self.kind == "encoder" and "tokenizer.json" in self.files) + ["image"] * bool(
+            self.image
+        )
 
     @property
     def classifies(self) -> bool:

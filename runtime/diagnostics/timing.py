@@ -13,6 +13,7 @@ from mdha.errors import UnavailableError
 
 from ..bundle.files import open_bundle
 from ..engine.engine import Engine
+from ..inputs.sources import encoder_inputs
 from ..loading import NAMES, KVType, open_backend, refuse_idle_options
 from ..parity.cases import load_cases
 
@@ -61,7 +62,9 @@ def time_engines(
 
 def _decoding(engine: Engine, context: int, tokens: int) -> Callable[[], dict[str, float]]:
     ids = np.random.default_rng(0).integers(engine.manifest.vocab_size, size=context + tokens).tolist()
-    source = [0] * context if engine.manifest.kind == "encoder_decoder" else None
+    source: Any = [0] * context if engine.manifest.kind == "encoder_decoder" else None
+    if engine.manifest.takes_features:
+        source = encoder_inputs(load_cases(engine.bundle)[0].rows[0].source or [])
 
     def one_round() -> dict[str, float]:
         slot, start = engine.open(source), time.perf_counter()

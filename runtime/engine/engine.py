@@ -16,14 +16,16 @@ from mdha.errors import BackendError, InputError, as_exception
 from ..backends.base import Backend
 from ..bundle.files import Bundle
 from ..inputs.arrays import checked
+from ..inputs.encoder_texts import EncoderTexts
 from ..inputs.preconditions import accepted
-from ..inputs.texts import text_inputs
+from ..inputs.sources import Source
 from ..parity.cases import load_cases
 from ..state.pool import Pool
 from ..state.prefix_cache import PrefixCache
 from ..state.shortlist import is_finite
 from ..state.slots import Feed, Slot
 from ..text.tokenizer import open_tokenizer
+from .encoding import run_in_groups
 from .intake import Intake
 from .request import Request, Update
 from .sampler import NonFiniteError, not_finite
@@ -34,6 +36,7 @@ from .speculation import MAX_DRAFT
 
 _CLOSED = "the model is closed; load it again"
 _SCORED_AT_ONCE = 512
+_OF_TEXTS = {"text", "text_pair", "prompt", "prompt_name"}
 
 
 class Stats(NamedTuple):
@@ -58,7 +61,7 @@ class Engine(Intake):
         self.backend = backend
         self._scheduler: Scheduler | None = None
         self._lock, self._forked = threading.RLock(), False
-        self._fed: weakref.WeakKeyDictionary[Slot, tuple[list[int], list[int] | None]] = weakref.WeakKeyDictionary()
+        self._fed: weakref.WeakKeyDictionary[Slot, tuple[list[int], Source | None]] = weakref.WeakKeyDictionary()
         """Where sequences are checked: the tokens and the source of each that a caller feeds."""
         if self.manifest.generates:
             # An encoder-decoder's state depends on its source, so its prefixes are never shared.
@@ -128,10 +131,10 @@ class Engine(Intake):
         return load_cases(self.bundle)[0].inputs
 
     @cached_property
-    def _row(self) -> tuple[list[int], list[int] | None]:
+    def _row(self) -> tuple[list[int], Source | None]:
         """A few tokens that the model takes, with their source."""
         count = max(1, min(8, self.pool.max_length - 1))
-        if self._checked:
+        if self._checked or self.manifest.takes_features:
             row = load_cases(self.bundle)[0].rows[0]
             return row.tokens[:count], row.source
         return [0] * count, [0] * count if self.manifest.kind == "encoder_decoder" else None
@@ -142,9 +145,9 @@ class Engine(Intake):
         """The log-probabilities of each sequence's tokens after the first, in order. It reads a few hundred ahead,
         and what those share is computed once. An error comes after the results of the sequences before its own.
         """
-        return self._score(iter(sequences), self._source_ids(source))
+        return self._score(iter(sequences), self._source(source))
 
-    def _score(self, remaining: Iterator[Any], source: list[int] | None) -> Iterator[np.ndarray]:
+    def _score(self, remaining: Iterator[Any], source: Source | None) -> Iterator[np.ndarray]:
         params, failure = SamplingParams(0, logprobs=0, echo=True), None
         while failure is None:
             requests = []
@@ -203,7 +206,7 @@ class Engine(Intake):
 
     def open(self, source: Any = None) -> Slot:
         """An empty sequence. An encoder-decoder needs the `source` that it decodes from."""
-        ids = self._source_ids(source)
+        ids = self._source(source)
         with self._lock:
             self._wait_for_a_slot()
             slot = self.pool.acquire(ids)
@@ -248,6 +251,9 @@ class Engine(Intake):
             finally:
                 self.release(slot)
 
+    def _likeliest(self, before: list[int], source: Source, ids: list[int]) -> int:
+        return ids[int(self.logits(before, source)[-1, ids].argmax())]
+
     def _wait_for_a_slot(self) -> None:
         """Generations end by themselves, so their slots are worth waiting for."""
         self._require_usable()
@@ -261,17 +267,45 @@ class Engine(Intake):
     def run(self, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
         if self.manifest.generates:
             raise InputError("this bundle decodes with state; use generate, logits or sequence instead of run")
-        inputs = self.inputs(arrays)
+        return self.run_checked(self.inputs(arrays))
+
+    def run_checked(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """An encoder's and a vision model's may have any number of rows."""
+        if self.manifest.kind == "encoder":
+            return run_in_groups(self.backend, inputs, self._run)
+        if self.manifest.kind != "vision":
+            return self._run(inputs)
+        size = self.manifest.limits.max_batch
+        parts = [
+            self._run({"pixels": inputs["pixels"][at : at + size]}) for at in range(0, len(inputs["pixels"]), size)
+        ]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _run(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         self._preconditions.check(inputs)
         with self._lock:
             self._require_usable()
             return accepted(self.manifest.graphs["model"], self.backend.run("model", inputs))
 
     def inputs(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
-        """Checked arrays. An encoder takes `text` in their place."""
-        if self.manifest.kind == "encoder" and given.keys() == {"text"}:
-            return text_inputs(self.vocabulary, given["text"], self.manifest.limits.max_batch)
-        return checked(self.manifest, given)
+        """Checked arrays. An encoder takes any number of texts in their place, and a vision model of images."""
+        if self.manifest.kind == "encoder" and "text" in given and given.keys() <= _OF_TEXTS:
+            return self.texts.arrays(list(self.texts.read(**given)))
+        if self.manifest.kind != "vision" or given.keys() != {"image"}:
+            return checked(self.manifest, given)
+        if self.manifest.image is None:
+            raise InputError("this model came with no image processor, so it takes only pixels that you have prepared")
+        from ..inputs.images import read_image
+
+        images = given["image"] if isinstance(given["image"], list | tuple) else [given["image"]]
+        if not images:
+            raise InputError("image is an empty list; give at least one")
+        return {"pixels": np.concatenate([read_image(image, self.manifest.image) for image in images])}
+
+    @cached_property
+    def texts(self) -> EncoderTexts:
+        assert self.manifest.text is not None
+        return EncoderTexts(self.manifest.text, [x.name for x in self.manifest.graphs["model"].inputs], self.vocabulary)
 
     def _require_usable(self, slot: Slot | None = None) -> None:
         if self._forked:

@@ -80,6 +80,7 @@ def _decay(given: Any) -> tuple[float, ...]:
 
 READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "forced_eos_token_id": (_forced, "a token id, a list of them, or -1 for none"),
+    "stop_token_ids": (_ids, "a list of token ids"),
     "suppress_tokens": (_ids, "a list of token ids"),
     "begin_suppress_tokens": (_ids, "a list of token ids"),
     "bad_words_ids": (_phrases, f"a list of lists of 1 to {MAX_PHRASE} token ids, such as [[5, 6]]"),

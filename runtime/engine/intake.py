@@ -1,9 +1,9 @@
-"""From prompts and options to checked requests. Nothing here touches the back end, or waits for a step."""
+"""From prompts and options to checked requests. Text and ids never wait for a step here."""
 
 import json
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -13,7 +13,9 @@ from tokenizers import Tokenizer
 from mdha.errors import InputError
 
 from ..bundle.files import Bundle
+from ..inputs.arrays import checked
 from ..inputs.preconditions import Preconditions
+from ..inputs.sources import Features, Source, ids_of
 from ..text.chat_prompt import ChatEncoder
 from ..text.detokenizer import TextStream
 from ..text.grammar import Grammar, Grammars
@@ -23,6 +25,9 @@ from .request import Request
 from .sampler import ids_without_text
 from .settings import SamplingParams
 from .sharing import share_prefixes
+
+Prompt = list[int] | tuple[Features, list[int] | None]
+_BEGUN = "decoder_input_ids"
 
 
 class Intake(ABC):
@@ -41,6 +46,8 @@ class Intake(ABC):
         stored = bundle.file("generation.json")
         self.defaults: dict[str, Any] = json.loads(stored.read_text("utf-8")) if stored else {}
         """The model's own generation settings, as fields of `SamplingParams`."""
+        stored = bundle.file("chat.json")
+        self.chat_settings: dict[str, Any] | None = json.loads(stored.read_bytes()) if stored else None
         self._eos_ids, self._start_id = (text.eos_ids, text.start_id or 0) if text else ([], 0)
         generates, size = self.manifest.generates, self.manifest.vocab_size
         self._banned = ids_without_text(self.tokenizer, size, self._eos_ids) if generates else None
@@ -54,10 +61,10 @@ class Intake(ABC):
         if not self.manifest.generates:
             raise InputError(f"this bundle holds a stateless model ({self.manifest.kind}); use run instead")
 
-    def _admit(self, before: list[int], source: list[int] | None, tokens: list[int]) -> None:
+    def _admit(self, before: list[int], source: Source | None, tokens: list[int]) -> None:
         """Raises where the source module would, on the whole sequence."""
         if self._checked:
-            ids = {"tokens": before + self.vocabulary.ids(tokens), "source": source}
+            ids = {"tokens": before + self.vocabulary.ids(tokens), "source": ids_of(source)}
             self._preconditions.check({name: np.array([x], np.int64) for name, x in ids.items() if x})
 
     def _scorable(self, ids: list[int]) -> list[int]:
@@ -71,8 +78,7 @@ class Intake(ABC):
 
     @cached_property
     def chat(self) -> ChatEncoder:
-        file = self.bundle.file("chat.json")
-        return ChatEncoder(json.loads(file.read_bytes()) if file else None, self.vocabulary)
+        return ChatEncoder(self.chat_settings, self.vocabulary)
 
     def _grammar(self, params: SamplingParams, opens_text: bool) -> Grammar:
         with self._grammars_lock:  # A large vocabulary takes seconds to spell.
@@ -87,8 +93,51 @@ class Intake(ABC):
 
     def prompt_ids(self, prompt: Any, add_special_tokens: bool = True) -> list[int]:
         """An encoder-decoder's prompt is its source."""
+        if self.manifest.takes_features:
+            raise self._no_features()
         vocabulary = self._sources if self.manifest.kind == "encoder_decoder" else self.vocabulary
         return vocabulary.ids(prompt, add_special_tokens)
+
+    def prompt(self, given: Any, add_special_tokens: bool = True) -> Prompt:
+        """The same, or for a source that is no text its tensors, and any `decoder_input_ids` that begin the target."""
+        if not self.manifest.takes_features:
+            return self.prompt_ids(given, add_special_tokens)
+        if not isinstance(given, Mapping) or (begun := given.get(_BEGUN)) is None:
+            return self._features(given), None
+        source = self._features({name: x for name, x in given.items() if name != _BEGUN})
+        return source, self.vocabulary.ids(begun[0] if np.ndim(begun) == 2 and len(begun) == 1 else begun, False)
+
+    def _features(self, given: Any) -> Features:
+        """The batch axis may be left out."""
+        if isinstance(given, Features):
+            return given
+        if not isinstance(given, Mapping):
+            raise self._no_features()
+        ranks = {spec.name: len(spec.shape) for spec in self.manifest.graphs["encoder"].inputs}
+        given = {
+            name: np.asarray(x)[None] if getattr(x, "ndim", -2) + 1 == ranks.get(name) else x
+            for name, x in given.items()
+        }
+        arrays = checked(self.manifest, given, "encoder")
+        if not all(np.isfinite(x).all() for x in arrays.values()):
+            raise InputError("the source holds NaN or infinity")
+        return Features({name: x.copy() for name, x in arrays.items()})
+
+    def _no_features(self) -> InputError:
+        names = ", ".join(f'"{spec.name}": array' for spec in self.manifest.graphs["encoder"].inputs)
+        return InputError(
+            f"this model's source is no text; give {{{names}}} in Python, or --features on the command line"
+        )
+
+    def _opening(self, source: Source) -> list[int]:
+        ids = [self._start_id]
+        for choices in self.manifest.text.opening if self.manifest.text else ():
+            ids.append(self._likeliest(ids, source, choices) if choices[1:] else choices[0])
+        return ids
+
+    @abstractmethod
+    def _likeliest(self, before: list[int], source: Source, ids: list[int]) -> int:
+        """Which of `ids` the model would give next. This alone waits for a step."""
 
     def settings(self, max_tokens: int | None, options: Mapping[str, Any]) -> SamplingParams:
         """A caller's options over the model's own."""
@@ -98,18 +147,27 @@ class Intake(ABC):
         self.require_generator()
         if params.n > 1:
             raise InputError("this call gives one result; for n of them use generate_batch([prompt], n=...)")
-        return self.requests([self.prompt_ids(prompt, add_special_tokens)], params)[0]
+        return self.requests([self.prompt(prompt, add_special_tokens)], params)[0]
 
-    def requests(self, prompts: Iterable[list[int]], params: SamplingParams) -> list[Request]:
-        """`n` for each prompt, which `prompt_ids` has checked. Submit them together. It never waits for a step."""
+    def requests(self, prompts: Iterable[Prompt], params: SamplingParams, shown: Collection[int] = ()) -> list[Request]:
+        """`n` for each prompt, which `prompt` has checked. Submit them together.
+
+        Their text has the special tokens in `shown`.
+        """
         self._check(params)
         limit, requests = self.vocabulary.max_length, list[Request]()
         eos_ids = frozenset(() if params.ignore_eos and not params.constrained else self._eos_ids)
+        eos_ids |= set(params.stop_token_ids)
         grammar = cache(partial(self._grammar, params))
         for prompt in prompts:
-            source, ids, context = None, prompt, prompt
-            if self.manifest.kind == "encoder_decoder":
+            source: Source | None
+            context: list[int]
+            if isinstance(prompt, tuple):
+                source, ids, context = prompt[0], prompt[1] or self._opening(prompt[0]), []
+            elif self.manifest.kind == "encoder_decoder":
                 source, ids, context = prompt, [self._start_id], []
+            else:
+                source, ids, context = None, prompt, prompt
             self._admit([], source, self._scorable(ids) if params.echo and params.logprobs is not None else ids)
             if len(ids) == limit and params.max_tokens:
                 message = f"the prompt fills this bundle's limit of {limit} tokens; shorten it to generate"
@@ -119,7 +177,9 @@ class Intake(ABC):
                 context = []  # The space after the prompt is no part of the value.
             cleans = params.clean_up_tokenization_spaces
             stream = (
-                partial(TextStream, self.tokenizer, context, params.stop, cleans) if self.tokenizer and room else None
+                partial(TextStream, self.tokenizer, context, params.stop, cleans, shown)
+                if self.tokenizer and room
+                else None
             )
             first, *others = group = [
                 Request(ids, source, params, room, eos_ids, stream, banned=self._banned, rank=rank)
@@ -153,8 +213,10 @@ class Intake(ABC):
         if params.echo and (self.manifest.kind == "encoder_decoder" or params.num_beams > 1):
             raise InputError("echo goes with neither an encoder-decoder nor beam search")
 
-    def _source_ids(self, source: Any) -> list[int] | None:
+    def _source(self, source: Any) -> Source | None:
         self.require_generator()
         if (source is None) == (self.manifest.kind == "encoder_decoder"):
             raise InputError("pass source= for an encoder-decoder, and only for one")
-        return None if source is None else self._sources.ids(source)
+        if source is None:
+            return None
+        return self._features(source) if self.manifest.takes_features else self._sources.ids(source)

@@ -9,6 +9,7 @@ import numpy as np
 
 from mdha.errors import InputError
 
+from ..inputs.sources import Source, ids_of
 from ..state.shortlist import Row
 from ..state.slots import Bookmark, Feed
 from ..text.detokenizer import TextStream
@@ -39,7 +40,7 @@ class Update:
 @dataclass(eq=False)
 class Request:
     prompt: list[int]
-    source: list[int] | None
+    source: Source | None
     settings: SamplingParams
     room: int
     """How many tokens it may generate."""
@@ -94,7 +95,7 @@ class Request:
     @cached_property
     def _penalties(self) -> Penalties:
         """So does this."""
-        return Penalties(self.settings, self.prompt, self.source, self.eos_ids, self.room)
+        return Penalties(self.settings, self.prompt, ids_of(self.source), self.eos_ids, self.room)
 
     @property
     def open(self) -> bool:
@@ -103,7 +104,7 @@ class Request:
     @property
     def prompt_tokens(self) -> int:
         """As usage counts them: once for all the `n` requests of a prompt."""
-        return 0 if self.rank else len(self.source or self.prompt)
+        return 0 if self.rank else len(ids_of(self.source) or self.prompt)
 
     def record_scores(self, start: int, feed: Feed) -> None:
         """Of a step that fed the prompt from `start` on. Doing it again does no harm."""

@@ -16,7 +16,7 @@ from .id_options import READERS, Phrases, by_start, checked_bias, last_ids
 
 MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_CHOICES = 16, 1024, 128
 MAX_NGRAM = 1024
-_ID_LISTS = ("forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens")
+_ID_LISTS = ("forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens", "stop_token_ids")
 _OF_THE_TEXT = {"clean_up_tokenization_spaces", "stop"}
 _OF_THE_LENGTH = {"min_length", "min_tokens", "forced_eos_token_id", "exponential_decay_length_penalty"}
 _OF_REPEATS = {"no_repeat_ngram_size", "encoder_no_repeat_ngram_size"}
@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     min_p: float
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     n: int
     num_beams: int
     repetition_penalty: float
@@ -111,6 +112,8 @@ class SamplingParams:
     exponential_decay_length_penalty: Sequence[float] = ()
     renormalize_logits: bool = False
     clean_up_tokenization_spaces: bool = False
+    stop_token_ids: tuple[int, ...] = ()
+    """More end tokens."""
 
     @classmethod
     def of(cls, max_tokens: int | None, options: Mapping[str, Any], model: Mapping[str, Any] | None = None) -> Self:
@@ -185,7 +188,9 @@ class SamplingParams:
         penalises = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
         penalises = penalises or self.encoder_repetition_penalty != 1 or self.forced_bos_token_id is not None
         others = (*_OF_THE_LENGTH, *_OF_REPEATS, *_ID_LISTS, "bad_words_ids", "sequence_bias", "logit_bias")
-        return bool(penalises or self.constrained or any(getattr(self, name) for name in others))
+        return bool(
+            penalises or self.constrained or any(getattr(self, name) for name in others if name != "stop_token_ids")
+        )
 
     @cached_property
     def phrase_biases(self) -> Phrases:

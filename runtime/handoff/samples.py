@@ -15,6 +15,7 @@ from ..backends.base import Backend
 from ..backends.onnx import STOCK_SETTINGS, CanonicalBackend
 from ..bundle.files import Bundle
 from ..bundle.manifest import REFUSED
+from ..inputs.sources import encoder_inputs
 from ..lowering.gpu.shortlist import SIZE
 from ..parity.bans import set_apart
 from ..parity.cases import Case, load_cases
@@ -70,9 +71,9 @@ def _steps(backend: Backend, cases: list[Case]) -> Iterator[_Call]:
     row = max(rows, key=lambda row: min(len(row.tokens) - 1, _PROMPT + _DECODED))
     with closing(Pool(backend, slots=1)) as pool:
         length = min(len(row.tokens) - 1, min(_PROMPT, pool.max_chunk) + _DECODED)
-        slot, start, source = pool.acquire(row.source), 0, len(row.source or ())
+        slot, start = pool.acquire(row.source), 0
         if row.source:
-            encoded = {"source": np.array([row.source], np.int64)}
+            encoded = encoder_inputs(row.source)
             yield _Call("encoder", encoded, backend.run("encoder", encoded))
         for end in range(max(length - _DECODED, 1), length + 1):
             tokens, target = row.tokens[start:end], min(row.tokens[end], backend.manifest.vocab_size - 1)
@@ -84,8 +85,8 @@ def _steps(backend: Backend, cases: list[Case]) -> Iterator[_Call]:
                 "select": [[len(tokens) - 1]],
                 "targets": [[target]],
                 "window": range(end),
-                "source_counts": [source],
-                "source_window": range(source),
+                "source_counts": [slot.source_length],
+                "source_window": range(slot.source_length),
             }
             yield _Call(
                 "model", {x: np.array(inputs[x]) for x in inputs}, _shortlisted(outputs["logits"][None], target)

@@ -1,7 +1,9 @@
 """Checking a stateless model's named inputs against its manifest, and reading them from files."""
 
+import base64
+import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +14,22 @@ from mdha.errors import InputError, brief
 from ..bundle.manifest import Manifest, TensorSpec
 
 MAX_ARCHIVE_BYTES = 2**31
+_BASE64 = re.compile(rb"[A-Za-z0-9+/]*=*")
 
 
-def checked(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    graph, given = manifest.graphs["model"], dict(given)
+def checked(manifest: Manifest, given: Mapping[str, Any], graph_name: str = "model") -> dict[str, np.ndarray]:
+    graph, given = manifest.graphs[graph_name], dict(given)
     names = [spec.name for spec in graph.inputs]
-    optional = {"padding_mask"} if manifest.kind == "encoder" else set()
+    optional = set(names) - {"tokens"} if manifest.kind == "encoder" else set()
     if given.keys() - set(names) or set(names) - optional - given.keys():
-        raise InputError(f"this model takes {', '.join(names)}, but got {', '.join(given) or 'nothing':.200}")
+        raw = "text, or " if optional else "image, or " if manifest.image else ""
+        raise InputError(
+            f"this model takes {raw}{', '.join(names)}, but got {', '.join(map(str, given)) or 'nothing':.200}"
+        )
     arrays: dict[str, np.ndarray] = {}
     sizes: dict[str, int] = {}
     for spec in graph.inputs:
-        value = given[spec.name] if spec.name in given else np.zeros(arrays["tokens"].shape, bool)
+        value = given[spec.name] if spec.name in given else np.zeros(arrays["tokens"].shape, spec.dtype)
         array = arrays[spec.name] = _converted(spec, value)
         fixed = zip(spec.shape, array.shape, strict=False)
         if array.ndim != len(spec.shape) or any(isinstance(axis, int) and axis != n for axis, n in fixed):
@@ -59,6 +65,23 @@ def _converted(spec: TensorSpec, value: Any) -> np.ndarray:
     if wanted.kind != "f" and not np.array_equal(converted, array):
         raise InputError(f"{spec.name} holds values that do not fit {wanted}")
     return converted
+
+
+def raw_elements(name: str, elements: Iterable[Any]) -> list[Any]:
+    """What a client sent as `text`, `text_pair` or `image`. An image may be in base64, and is never a path."""
+    found = list[Any]()
+    for element in elements:
+        try:
+            if name != "image":
+                found.append(element.decode() if isinstance(element, bytes) else element)
+            elif isinstance(element, bytes) and not _BASE64.fullmatch(element):
+                found.append(element)
+            else:
+                found.append(base64.b64decode(element, validate=True))
+        except (ValueError, TypeError):
+            wanted = "an image file's bytes, or those in base64" if name == "image" else "UTF-8"
+            raise InputError(f"{name} {len(found)} is not {wanted}") from None
+    return found
 
 
 def read_inputs(path: Path, manifest: Manifest) -> dict[str, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import io
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from ..bundle.files import Bundle, open_bundle
 from ..bundle.manifest import Manifest
 from ..inputs.arrays import checked
+from ..inputs.sources import Features, Source
 
 FILES = ("cases.json", "cases.npz")
 
@@ -35,7 +36,7 @@ class Row:
     """The positions whose logits are kept."""
     traced: list[int]
     """The positions whose stages and K/V are kept."""
-    source: list[int] | None = None
+    source: Source | None = None
 
     def steps_at(self, positions: list[int]) -> np.ndarray:
         return np.searchsorted(np.cumsum(self.chunks), positions, side="right")
@@ -76,7 +77,16 @@ def array_cases(arrays: dict[str, np.ndarray], manifest: Manifest) -> list[Case]
 
 
 def save_cases(folder: Path, cases: list[Case]) -> None:
-    plans, arrays = [], dict[str, np.ndarray]()
+    """A row names its features by a number, as many share them."""
+    plans, arrays, features = [], dict[str, np.ndarray](), dict[Features, int]()
+
+    def stored(row: Row) -> dict[str, object]:
+        if not isinstance(row.source, Features):
+            return vars(row)
+        number = features.setdefault(row.source, len(features))
+        arrays.update({f"features/{number}/{name}": array for name, array in row.source.arrays.items()})
+        return vars(row) | {"source": number}
+
     for index, case in enumerate(case for case in cases if not case.private):
         arrays |= {f"{index}/inputs/{name}": array for name, array in case.inputs.items()}
         sizes = {}
@@ -85,7 +95,7 @@ def save_cases(folder: Path, cases: list[Case]) -> None:
             sizes[origin] = {name: len(trace) for name, trace in results.traces.items()}
             if results.traces:
                 arrays[f"{index}/traces/{origin}"] = np.concatenate(list(results.traces.values()))
-        plans.append({"name": case.name, "rows": [asdict(row) for row in case.rows], "traces": sizes})
+        plans.append({"name": case.name, "rows": list(map(stored, case.rows)), "traces": sizes})
     (folder / FILES[0]).write_text(json.dumps(plans, separators=(",", ":")), "utf-8")
     np.savez_compressed(folder / FILES[1], allow_pickle=False, **arrays)
 
@@ -97,9 +107,11 @@ def load_cases(bundle: Bundle | Path) -> list[Case]:
         for key in archive.files:
             index, group, name = key.split("/", 2)
             groups.setdefault(f"{index}/{group}", {})[name] = archive[key]
-    cases = []
+    cases, features = [], {name: Features(x) for name, x in groups.items() if name.startswith("features/")}
     for number, plan in enumerate(json.loads(bundle.read(FILES[0]))):
         case = Case(plan["name"], [Row(**row) for row in plan["rows"]], groups.get(f"{number}/inputs", {}))
+        for row in (row for row in case.rows if isinstance(row.source, int)):
+            row.source = features[f"features/{row.source}"]
         for origin, sizes in plan["traces"].items():
             results = case.expected[origin] = Results(groups[f"{number}/{origin}"])
             if sizes:

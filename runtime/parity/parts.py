@@ -165,7 +165,9 @@ class _Cuts:
             manifest.model_copy(update={"state": state, "graphs": {"model": spec}}),
             None,
             {"model": ir.Model(own, ir_version=self._model.ir_version)},
-            *(tuple(x.name or "" for x in values) for values in (takes, gives, [x for x in shown if x.name in probes])),
+            takes=tuple(x.name or "" for x in takes),
+            gives=tuple(x.name or "" for x in gives),
+            probes=tuple(x.name for x in shown if x.name and x.name in probes),
             share=(self._sizes[start] / self._sizes[-1], self._sizes[stop] / self._sizes[-1]),
         )
 

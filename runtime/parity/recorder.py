@@ -124,7 +124,7 @@ class Recorder:
         self._arrays[f"shape:{name}"][0].append(np.array(values.shape, np.int64))
         self._bits(f"bans:output:{name}", 0, 0, flat[None], set_apart)
         if classes:
-            self._distribution(0, 0, values)
+            self._distribution(0, 0, values.reshape(-1, values.shape[-1]))
 
     def _distribution(self, row: int, offset: int, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Keeps the log-probabilities of the tokens that the source model's run chose to keep.

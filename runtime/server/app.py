@@ -19,12 +19,14 @@ from starlette.exceptions import HTTPException
 from mdha.errors import InputError
 
 from .connections import listen, timed_protocol
+from .embeddings import embedding_routes
 from .guard import Guard
 from .inference import inference_routes
 from .logs import log, log_as_json
 from .openai import openai_routes
 from .registry import Registry
 from .settings import ApiError, Settings
+from .tokens import token_routes
 
 
 def create_app(registry: Registry, scrape: Callable[[], Awaitable[bytes]] | None = None) -> FastAPI:
@@ -37,8 +39,8 @@ def create_app(registry: Registry, scrape: Callable[[], Awaitable[bytes]] | None
         raise InputError("MDHA_API_KEY is set but empty; give it a key, or unset it to serve without one")
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(Guard, registry=registry, api_key=key and key.strip(), echo_id=scrape is None)
-    app.include_router(openai_routes(registry))
-    app.include_router(inference_routes(registry))
+    for routes in (openai_routes, embedding_routes, token_routes, inference_routes):
+        app.include_router(routes(registry))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:

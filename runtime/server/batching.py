@@ -109,7 +109,7 @@ class BatchWorker(Worker):
 
     def _together(self, jobs: list[_Job]) -> list[Arrays]:
         inputs = [job.arrays for job in jobs]
-        if self._pads:  # With 1s, which in the mask mean padding.
+        if self._pads:  # With 1s, which in the mask mean padding. The engine runs like lengths together.
             longest = max(arrays["tokens"].shape[1] for arrays in inputs)
             inputs = [
                 {name: np.pad(x, ((0, 0), (0, longest - x.shape[1])), constant_values=1) for name, x in arrays.items()}
@@ -121,6 +121,6 @@ class BatchWorker(Worker):
         parts = {name: np.split(array, cuts, axes[name]) for name, array in outputs.items()}
         results = [{name: parts[name][index] for name in parts} for index in range(len(jobs))]
         for job, result in zip(jobs, results, strict=True):
-            if self._pads and "hidden" in result:
-                result["hidden"] = result["hidden"][:, : job.arrays["tokens"].shape[1]]
+            for name in (name for name in result if self._pads and "length" in self._shapes[name]):
+                result[name] = result[name][:, : job.arrays["tokens"].shape[1]]
         return results

@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from ..engine.request import Request, Update
+from ..text.replies import ReplyReader, as_message, joined
 from ..text.spelling import Spelling
 
 _UNLIKELY = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -13,10 +14,22 @@ _MOST_LISTED = 256  # More entries are made while they are written: as objects t
 
 
 class Choice:
-    """One request's output. `render` takes all its updates, or when streaming each new one."""
+    """One request's output. `render` takes all its updates, or when streaming each new one.
 
-    def __init__(self, index: int, request: Request, spelling: Spelling, chat: bool, prompt: Any = None) -> None:
-        self._index, self.request, self._spelling, self._chat, self._prompt = index, request, spelling, chat, prompt
+    A chat has a `reader`. Unless `parallel`, only its first tool call is given.
+    """
+
+    def __init__(
+        self,
+        index: int,
+        request: Request,
+        spelling: Spelling,
+        reader: ReplyReader | None,
+        prompt: Any = None,
+        parallel: bool = True,
+    ) -> None:
+        self._index, self.request, self._spelling, self._prompt = index, request, spelling, prompt
+        self._reader, self._chat, self._parallel = reader, reader is not None, parallel
         self._offset, self._started = 0, False
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         # An encoder-decoder's answer starts a text, and so does one to a prompt of special tokens.
@@ -45,13 +58,22 @@ class Choice:
             "logprobs": None if self.request.settings.logprobs is None else self._logprobs(echoed, tokens),
             "token_ids": [update.token for update in tokens],
         }
-        if self._chat:
-            role = {} if self._started else {"role": "assistant", "refusal": None}
-            choice["delta" if streaming else "message"] = role | {"content": text}
+        if self._reader is not None:
+            choice["delta" if streaming else "message"] = self._reply(self._reader, text, updates[-1].last, streaming)
+            if self._reader.calls and choice["finish_reason"] == "stop":
+                choice["finish_reason"] = "tool_calls"
         else:
             choice["text"] = text
         self._started = True
         return choice
+
+    def _reply(self, reader: ReplyReader, text: str, last: bool, streaming: bool) -> dict[str, Any]:
+        """Clients know reasoning by one of two names."""
+        deltas = reader.read(text, last)
+        reply = joined(x for x in deltas if self._parallel or not any(c["index"] for c in x.get("tool_calls", ())))
+        reply |= {"reasoning_content": reply["reasoning"]} if "reasoning" in reply else {}
+        role = {} if self._started else {"role": "assistant", "refusal": None}
+        return role | (reply if streaming else as_message(reply))
 
     def _echoed(self) -> list[Update]:
         """The prompt as if it had been generated. Its first token has no log-probability, and all of the text."""

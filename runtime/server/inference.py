@@ -15,6 +15,7 @@ from mdha import __version__
 from mdha.errors import InputError
 
 from ..bundle.manifest import TensorSpec
+from ..inputs.arrays import raw_elements
 from .batching import Arrays, BatchWorker
 from .bodies import Body, numbers, parse, without_tensors
 from .registry import Registry
@@ -143,14 +144,13 @@ def _read(raw: bytes, header: str | None, worker: BatchWorker) -> tuple[_Inferen
     body, arrays, manifest = parse(_Inference, head), dict[str, Any](), worker.engine.manifest
     for tensor in body.inputs:
         size = tensor.parameters.binary_data_size
-        if (tensor.name, tensor.datatype, manifest.kind) == ("text", "BYTES", "encoder") and "text" not in arrays:
-            arrays["text"] = _texts(
-                tensor, None if size is None else raw[offset : offset + size], manifest.limits.max_batch
-            )
+        if tensor.name in manifest.raw_inputs and tensor.datatype == "BYTES" and tensor.name not in arrays:
+            binary = None if size is None else raw[offset : offset + size]
+            arrays[tensor.name] = _elements(tensor, binary, manifest.limits.max_batch)
             offset += size or 0
             continue
         if tensor.datatype not in _TYPES or tensor.name in arrays:
-            types = f"{', '.join(_TYPES)}, or BYTES for an encoder's 'text'"
+            types = f"{', '.join(_TYPES)}, or BYTES for an encoder's 'text' and a vision model's 'image'"
             raise InputError(f"{tensor.name!r:.80} must come once, with a datatype of {types}")
         dtype = _TYPES[tensor.datatype]
         try:
@@ -172,25 +172,22 @@ def _read(raw: bytes, header: str | None, worker: BatchWorker) -> tuple[_Inferen
     return body, worker.engine.inputs(arrays)
 
 
-def _texts(tensor: _Input, binary: bytes | None, most: int) -> list[str]:
-    """As binary data, each string follows its length, of four bytes."""
-    count = math.prod(tensor.shape)
+def _elements(tensor: _Input, binary: bytes | None, most: int) -> list[Any]:
+    """Texts or images. As binary data, each follows its length, of four bytes."""
+    name, count = tensor.name, math.prod(tensor.shape)
     if tensor.shape not in ([count], [count, 1]) or count > most:
-        raise InputError(f"text must have the shape [n] or [n, 1], with n up to {most}, not {tensor.shape}")
-    texts, end = list[Any](), 0
+        raise InputError(f"{name} must have the shape [n] or [n, 1], with n up to {most}, not {tensor.shape}")
+    found, end = list[Any](), 0
     if binary is not None:
         for _ in range(count):
             start = end + 4
             end = start + int.from_bytes(binary[end:start], "little")
-            try:
-                texts.append(binary[start:end].decode())
-            except UnicodeDecodeError:
-                raise InputError(f"text {len(texts)} is not UTF-8") from None
+            found.append(binary[start:end])
     elif isinstance(tensor.data, list):
-        texts = [x[0] if isinstance(x, list) and len(x) == 1 else x for x in tensor.data]
-    if len(texts) != count or end != len(binary or b""):
-        raise InputError(f"text must hold {count} strings for its shape {tensor.shape}")
-    return texts
+        found = [x[0] if isinstance(x, list) and len(x) == 1 else x for x in tensor.data]
+    if len(found) != count or end != len(binary or b""):
+        raise InputError(f"{name} must hold {count} strings for its shape {tensor.shape}")
+    return raw_elements(name, found)
 
 
 def _written(body: _Inference, results: Arrays, worker: BatchWorker) -> Response:

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 from mdha.errors import InputError
 
 from ..engine.settings import Options, SamplingParams
+from ..text.conversation import Conversation
 from .bodies import Body
 
 Alternatives = Annotated[int, Field(ge=0, le=20)]
@@ -30,8 +31,8 @@ class ResponseFormat(Body):
 
 class Generation(Body):
     neutral: ClassVar = {
-        **{name: [[]] for name in ("tools", "functions")},
-        **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
+        "functions": [[]],
+        "function_call": ["none", "auto"],
         "best_of": [1],
         "echo": [False],
         "suffix": [""],
@@ -40,7 +41,7 @@ class Generation(Body):
         "verbosity": ["medium"],
     }
     ignored: ClassVar = {
-        *("metadata", "store", "service_tier", "prediction", "parallel_tool_calls"),
+        *("metadata", "store", "service_tier", "prediction"),
         *("prompt_cache_retention", "prompt_cache_options"),
     }
     model: str
@@ -50,6 +51,7 @@ class Generation(Body):
     top_k: int | None = None
     seed: int | None = None
     stop: Any = None
+    stop_token_ids: Any = None
     n: int = 1
     num_beams: int | None = None
     min_p: float | None = None
@@ -87,7 +89,14 @@ class Generation(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    def sampling(self, model: Mapping[str, Any], most: int, logprobs: int | None, echo: bool = False) -> SamplingParams:
+    def sampling(
+        self,
+        model: Mapping[str, Any],
+        most: int,
+        logprobs: int | None,
+        echo: bool = False,
+        more: Mapping[str, Any] | None = None,
+    ) -> SamplingParams:
         """Over the `model`'s own settings. `most` is the limit on tokens if neither has one."""
         options = {name: getattr(self, name) for name in ("max_tokens", *Options.__annotations__)}
         if (limit := getattr(self, "max_completion_tokens", None)) is not None:
@@ -100,10 +109,13 @@ class Generation(Body):
             if self.json_schema is not None:
                 raise InputError("give either response_format or json_schema")
             options["json_schema"] = asked.json_schema.schema_ if asked.json_schema else {"type": "object"}
-        return SamplingParams.over(model, options | {"logprobs": logprobs, "echo": echo}, most, samples=True)
+        return SamplingParams.over(
+            model, options | {"logprobs": logprobs, "echo": echo, **(more or {})}, most, samples=True
+        )
 
 
 class CompletionBody(Generation):
+    neutral: ClassVar = Generation.neutral | {"tools": [[]], "tool_choice": ["none", "auto"]}
     prompt: Any
     echo: bool = False
     logprobs: Alternatives | None = None
@@ -120,15 +132,35 @@ def _as_parts(content: Any) -> Any:
 
 
 class ChatMessage(Body):
-    neutral: ClassVar = {"tool_calls": [[]], "refusal": [""]}
+    neutral: ClassVar = {"refusal": [""]}
     ignored: ClassVar = {"annotations", "parsed", "provider_specific_fields"}  # Clients add these to a reply.
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)] | None = None
     name: str | None = None
+    tool_calls: list[Any] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
 
-class ChatBody(Generation):
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=4096, fail_fast=True)]
+Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=4096, fail_fast=True)]
+
+
+class Conversing(Body):
+    tools: Any = None
+    tool_choice: Any = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def conversation(self, messages: list[ChatMessage]) -> Conversation:
+        fields = {name: getattr(self, name) for name in Conversing.model_fields}
+        return Conversation.of([message.model_dump() for message in messages], **fields)
+
+
+class ChatBody(Generation, Conversing):
+    messages: Messages
+    parallel_tool_calls: bool = True
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
@@ -140,3 +172,30 @@ class EmbeddingBody(Body):
     input: Any
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    prompt_name: str | None = None
+
+
+class Document(Body):
+    text: str
+
+
+class RerankBody(Body):
+    ignored: ClassVar = {"user"}
+    model: str
+    query: str
+    documents: Annotated[list[str | Document], Field(min_length=1, fail_fast=True)]
+    top_n: Annotated[int, Field(ge=0)] = 0
+    return_documents: bool = True
+
+
+class TokenizeBody(Conversing):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: Annotated[list[int], Field(fail_fast=True)]

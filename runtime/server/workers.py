@@ -119,7 +119,7 @@ class DecodeWorker(Worker):
 
     def __init__(self, name: str, engine: Engine, metrics: Metrics, settings: Settings) -> None:
         super().__init__(name, engine, metrics, settings, engine.max_slots)
-        self.chat, self.spelling = engine.chat, engine.spelling
+        self.spelling = engine.spelling
         self._open: dict[Request, Client] = {}
         self._compiling = ThreadPoolExecutor(_MOST_COMPILING, "mdha-compile")
         self._errors = False
@@ -135,10 +135,10 @@ class DecodeWorker(Worker):
     def _running(self) -> Collection[Client]:
         return {client for request in list(self.engine.scheduler.running) if (client := self._open.get(request))}
 
-    async def requests(self, prompts: list[list[int]], params: SamplingParams, scope: bytes) -> list[Request]:
+    async def requests(self, make: Callable[[], list[Request]], params: SamplingParams, scope: bytes) -> list[Request]:
         """A grammar may take seconds to be compiled or refused, so it takes no thread that other requests need."""
         threads = self._compiling if params.constrained else None
-        requests = await asyncio.get_running_loop().run_in_executor(threads, self.engine.requests, prompts, params)
+        requests = await asyncio.get_running_loop().run_in_executor(threads, make)
         for request in requests:
             request.cache_scope = scope
         return requests

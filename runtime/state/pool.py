@@ -13,6 +13,7 @@ from mdha.errors import BackendError, InputError
 
 from ..backends.base import Backend
 from ..backends.memory import View, dense
+from ..inputs.sources import Features, Source, encoder_inputs
 from .buffers import StateBuffers, slots_within
 from .dense_step import DenseStep
 from .packed_step import PackedStep
@@ -74,18 +75,29 @@ class Pool:
             PackedStep(backend, self.buffers) if backend.packed else DenseStep(backend, self.buffers, self._occupant)
         )
         self._closed = False
+        self._encoded = weakref.WeakKeyDictionary[Features, Outputs]()
 
     @property
     def in_use(self) -> int:
         return sum(self._occupant(index) is not None for index in range(len(self._slots)))
 
-    def acquire(self, source: Sequence[int] | None = None) -> Slot:
+    def acquire(self, source: Source | None = None) -> Slot:
         """The lowest free slot, as a new sequence. An encoder-decoder's `source` is encoded here, once."""
-        slot, memory = self._take(len(source or ())), self.backend.memory
-        encoded = self.backend.run("encoder", {"source": np.array([source], np.int64)}) if source else {}
+        encoded = self._encode(source) if source else {}
+        slot, memory = self._take(next((x.shape[2] for x in encoded.values()), 0)), self.backend.memory
         for state in self.buffers.sources:
             memory.upload(state.used(slot), state.stored(np.stack([encoded[x.name][0] for x in state.specs])))
         return self._register(slot)
+
+    def _encode(self, source: Source) -> Outputs:
+        """The last features are remembered while they live, as several sequences in a row often share them."""
+        if isinstance(source, Features) and source in self._encoded:
+            return self._encoded[source]
+        found = self.backend.run("encoder", encoder_inputs(source))
+        encoded = {x.name: found[x.name] for state in self.buffers.sources for x in state.specs}
+        if isinstance(source, Features):
+            self._encoded = weakref.WeakKeyDictionary({source: {name: x.copy() for name, x in encoded.items()}})
+        return encoded
 
     def fork(self, parent: Slot, at: Bookmark | None = None) -> Slot:
         """Another slot, with a copy of the rows that `parent` uses, or that it used `at` a place that it has passed."""

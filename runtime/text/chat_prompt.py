@@ -4,8 +4,9 @@ import json
 import re
 import secrets
 from bisect import bisect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise, product
 from operator import methodcaller
@@ -16,12 +17,29 @@ from tokenizers import AddedToken, Tokenizer
 
 from mdha.errors import InputError
 
+from .chat_habits import ChatHabits
 from .chat_template import render_chat
+from .conversation import Conversation
 from .tokenizer import Vocabulary
 
-Messages = Sequence[Mapping[str, Any]]
-_KEYWORDS = {"system", "developer", "user", "assistant", "tool", "text"}  # Roles, and the type of a part
-_SHAPES = (["user"], ["user", "assistant", "user"], ["system", "user"], ["user", "assistant", "system", "user"])
+_KEYWORDS = {"system", "user", "assistant", "tool", "role", "content", "name", "type", "function", "arguments"}
+_KEYWORDS |= {
+    "tool_calls",
+    "tool_call_id",
+    "id",
+    "description",
+    "parameters",
+    "reasoning_content",
+    "reasoning",
+    "thinking",
+}
+_SHAPES = (
+    ["user"],
+    ["user", "assistant", "user"],
+    ["system", "user"],
+    ["user", "assistant", "system", "user"],
+    ["user", "assistant", "tool"],
+)
 _PRIVATE_USE = range(0xF0000, 0xFFFFE)
 _SECRET = secrets.token_hex(8)
 
@@ -39,34 +57,36 @@ class ChatEncoder:
 
     def __init__(self, chat: Mapping[str, Any] | None, vocabulary: Vocabulary) -> None:
         self._chat, self._vocabulary = chat, vocabulary
+        self.habits = ChatHabits(chat)
 
-    def encode(self, messages: Messages) -> ChatPrompt:
-        write: Callable[[Messages], str] = partial(render_chat, self._chat)
-        text, tokenizer = write(messages), self._vocabulary.tokenizer
+    def encode(self, conversation: Conversation) -> ChatPrompt:
+        conversation = self.habits.shown(conversation)
+        write: Callable[[Conversation], str] = partial(render_chat, self._chat)
+        text, tokenizer = write(conversation), self._vocabulary.tokenizer
         ids = self._vocabulary.ids(text, add_special_tokens=False)
         assert tokenizer is not None
-        unused = _unused_characters(json.dumps([text, messages], ensure_ascii=False))
-        if self._markers and (safely := self._safe_writer(messages, text, ids, unused)):
-            write, text, tokenizer = safely, safely(messages), self._aliased.tokenizer
+        unused = _unused_characters(json.dumps([text, vars(conversation)], ensure_ascii=False))
+        if self._markers and (safely := self._safe_writer(conversation, text, ids, unused)):
+            write, text, tokenizer = safely, safely(conversation), self._aliased.tokenizer
             ids = self._vocabulary.ids(self._unaliased(self._aliased.ids(text, add_special_tokens=False)))
             assert tokenizer is not None
-        return ChatPrompt(ids, *_message_ends(write, messages, text, tokenizer, next(unused) + next(unused)))
+        return ChatPrompt(ids, *_message_ends(write, conversation, text, tokenizer, next(unused) + next(unused)))
 
     def _safe_writer(
-        self, messages: Messages, text: str, ids: list[int], unused: Iterator[str]
-    ) -> Callable[[Messages], str] | None:
+        self, conversation: Conversation, text: str, ids: list[int], unused: Iterator[str]
+    ) -> Callable[[Conversation], str] | None:
         """None if every marker in `ids` is the template's.
 
         With the first and last characters of all markers hidden, nothing that the template does to a message can make
         one. That rendering says which are the template's own.
         """
         typed = set[str]()
-        _changed(messages, typed.update)
+        _rewritten(conversation, typed.update)
         edges = {x: next(unused) for x in typed if self._is_edge(x)}
         if not edges:
             return None
         hide_all = methodcaller("translate", str.maketrans(edges))
-        own = self._pattern.findall(render_chat(self._chat, _changed(messages, hide_all)))
+        own = self._pattern.findall(render_chat(self._chat, _rewritten(conversation, hide_all)))
         # The unknown token also stands for any character that the tokenizer lacks.
         unknown = self._vocabulary.unknown_id
         found = [self._markers[x].content for x in ids if x in self._markers and x != unknown]
@@ -74,11 +94,11 @@ class ChatEncoder:
             return None
         # Hiding only whole markers lets the template see the rest, such as a `</think>` that it splits at.
         hide_whole = partial(self._pattern.sub, lambda marker: hide_all(marker[0]))
-        enough = _is_within(self._pattern.findall(render_chat(self._chat, _changed(messages, hide_whole))), own)
+        enough = _is_within(self._pattern.findall(render_chat(self._chat, _rewritten(conversation, hide_whole))), own)
         return partial(self._aliased_text, hide_whole if enough else hide_all, edges)
 
-    def _aliased_text(self, hide: Callable[[str], str], edges: dict[str, str], messages: Messages) -> str:
-        text = render_chat(self._chat, _changed(messages, hide))
+    def _aliased_text(self, hide: Callable[[str], str], edges: dict[str, str], conversation: Conversation) -> str:
+        text = render_chat(self._chat, _rewritten(conversation, hide))
         text = self._pattern.sub(lambda marker: self._aliases[marker[0]], text)
         for character, hidden in edges.items():  # As it stands, or as `tojson` or `repr` escaped it.
             for spell in (str, lambda x: json.dumps(x)[1:-1], lambda x: repr(x)[1:-1]):
@@ -99,7 +119,9 @@ class ChatEncoder:
         plain = ""
         for roles, fields in product(_SHAPES, ({}, {"name": "a"})):
             with suppress(InputError):
-                plain += render_chat(self._chat, [{"role": x, "content": "a", **fields} for x in roles], opens=False)
+                plain += render_chat(
+                    self._chat, Conversation([{"role": x, "content": "a", **fields} for x in roles], opens=False)
+                )
         added = self._tokenizer.get_added_tokens_decoder().items()
         return {i: x for i, x in added if x.special or (x.content[0] in "<[" and x.content in plain)}
 
@@ -153,12 +175,18 @@ class ChatEncoder:
         return [x for token in ids for x in self._meanings.get(token, (token,))]
 
 
+def _rewritten(conversation: Conversation, change: Callable[[str], Any]) -> Conversation:
+    """With each string that a client wrote put through `change`, the keys of its schemas and arguments too."""
+    messages, tools = _changed([conversation.messages, conversation.tools], change)
+    variables = {name: _changed(value, change) for name, value in conversation.variables.items()}
+    return replace(conversation, messages=messages, tools=tools, variables=variables)
+
+
 def _changed(value: Any, change: Callable[[str], Any]) -> Any:
-    """With each string that a client wrote put through `change`."""
     if isinstance(value, str):
         return value if value in _KEYWORDS else change(value)
     if isinstance(value, Mapping):
-        return {name: _changed(item, change) for name, item in value.items()}
+        return {_changed(name, change): _changed(item, change) for name, item in value.items()}
     return [_changed(item, change) for item in value] if isinstance(value, list | tuple) else value
 
 
@@ -174,17 +202,17 @@ def _unused_characters(text: str) -> Iterator[str]:
 
 
 def _message_ends(
-    write: Callable[[Messages], str], messages: Messages, text: str, tokenizer: Tokenizer, flags: str
+    write: Callable[[Conversation], str], conversation: Conversation, text: str, tokenizer: Tokenizer, flags: str
 ) -> tuple[list[int], list[range]]:
     """Found by one of two `flags` before each later message's text, for as far as the template takes no notice of it.
 
     The second is the assistant's, and gives the `answers`.
     """
-    if len(messages) < 2:
+    if len(messages := conversation.messages) < 2:
         return [], []
-    flagged = [{**x, "content": _flagged(x.get("content"), flags[x["role"] == "assistant"])} for x in messages[1:]]
+    flagged = [{**x, "content": _flagged(x["content"], flags[x["role"] == "assistant"])} for x in messages[1:]]
     try:
-        parts = re.split(f"([{flags}])", write([messages[0], *flagged]))
+        parts = re.split(f"([{flags}])", write(replace(conversation, messages=[messages[0], *flagged])))
     except InputError:
         return [], []
     pieces = parts[:-1:2]
@@ -198,8 +226,6 @@ def _message_ends(
     return ends, [range(*span) for flag, span in zip(parts[1::2], pairwise(ends), strict=False) if flag == flags[1]]
 
 
-def _flagged(content: Any, flag: str) -> Any:
-    text = "".join(part["text"] for part in content) if isinstance(content, list) else content
-    if not isinstance(text, str) or not (words := text.lstrip()):
-        return content
-    return text[: len(text) - len(words)] + flag + words
+def _flagged(text: str, flag: str) -> str:
+    words = text.lstrip()
+    return text[: len(text) - len(words)] + flag + words if words else text

@@ -16,6 +16,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mdha.errors import InputError, brief
 
+from .conversation import Conversation
+
+_NO_VARIABLES = ("template", "tool_template", "response_template")
+_CONTINUED = "MDHA_GOES_ON_FROM_HERE "  # Its space shows whether the template trims a message.
+
 
 class _Generation(Extension):
     """`{% generation %}` marks the assistant's words for training. In a prompt it is just its body."""
@@ -51,27 +56,28 @@ def compile_template(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def render_chat(chat: Mapping[str, Any] | None, messages: Sequence[Mapping[str, Any]], opens: bool = True) -> str:
-    """`chat` is a bundle's chat.json, and `messages` are as OpenAI's. `opens` begins the assistant's next turn."""
+def render_chat(chat: Mapping[str, Any] | None, conversation: Conversation) -> str:
+    """`chat` is a bundle's chat.json."""
     if chat is None:
-        raise InputError("this model has no chat template; use /v1/completions")
-    turns = [_turn(message) for message in messages]
-    given: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": opens}
-    tokens = {name: value for name, value in chat.items() if name != "template"}
+        raise InputError("this model has no chat template; use /v1/completions or generate")
+    source = (conversation.tools and chat.get("tool_template")) or chat["template"]
+    tokens = {name: value for name, value in chat.items() if name not in _NO_VARIABLES}
+    given = {"tools": conversation.tools or None, "add_generation_prompt": conversation.opens}
+    if taken := conversation.variables.keys() & {"messages", *given, *tokens}:
+        raise InputError(f"chat_template_kwargs cannot set {min(taken)}, which the request or the model does")
+    *turns, last = conversation.messages
+    turns.append({**last, "content": last["content"] + _CONTINUED} if conversation.continues else last)
     try:
-        given["messages"] = _with_parts(turns, _roles_with_parts(json.dumps(chat)))
-        return compile_template(chat["template"]).render(tokens | given)
+        given["messages"] = _with_parts(turns, _roles_with_parts(json.dumps(tokens | {"template": source})))
+        text = compile_template(source).render({"documents": None, **conversation.variables} | tokens | given)
     except Exception as error:  # A template is a program, and can fail in any way.
         raise InputError(f"the model's chat template refused these messages: {brief(error)}") from None
-
-
-def _turn(message: Mapping[str, Any]) -> dict[str, Any]:
-    turn = {name: value for name, value in message.items() if value is not None}
-    if turn.get("role") == "developer":
-        turn["role"] = "system"
-    if isinstance(turn.get("content"), list):
-        turn["content"] = "".join(part["text"] for part in turn["content"])
-    return turn
+    if not conversation.continues:
+        return text
+    before, found, after = text.rpartition(_CONTINUED.strip())
+    if not found:
+        raise InputError("the model's chat template does not write the last message, so it cannot be continued")
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def _with_parts(turns: Sequence[Mapping[str, Any]], roles: Sequence[str]) -> list[Mapping[str, Any]]:

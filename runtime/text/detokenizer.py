@@ -1,7 +1,7 @@
 """New token ids back to text, as they arrive."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from os.path import commonprefix
 
 from tokenizers import Tokenizer
@@ -17,17 +17,22 @@ _MAY_BE_SPACED = re.compile(r" [ 'nvr]{0,8}\Z")
 class TextStream:
     """What new tokens add to the text of `context`. It holds back whatever could still become a stop string.
 
-    `clean_up` is transformers' `clean_up_tokenization_spaces`.
+    `clean_up` is transformers' `clean_up_tokenization_spaces`. The special tokens in `shown` are spelt out.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, context: Sequence[int], stop: Sequence[str], clean_up: bool = False
+        self,
+        tokenizer: Tokenizer,
+        context: Sequence[int],
+        stop: Sequence[str],
+        clean_up: bool = False,
+        shown: Collection[int] = (),
     ) -> None:
         self._tokenizer, self._stop, self._clean_up = tokenizer, list(stop), clean_up
         self._given, self._marks, self._unclean = tuple(stop), dict[int, str](), ""
         self._ids, self._context, self._decoded = list(context), len(context), len(context)
         self._stream = DecodeStream(self._ids, skip_special_tokens=True)
-        self._held = ""
+        self._held, self._shown = "", shown
         self.stopped = False
 
     def push(self, token: int) -> str:
@@ -59,6 +64,8 @@ class TextStream:
 
     def _mark(self, token: int) -> str:
         """What stands for a special token that is part of a stop string. Other tokens have none."""
+        if token in self._shown:
+            return str(self._tokenizer.id_to_token(token))
         if self._given and token not in self._marks and len(self._marks) < _MARKS:
             name = self._tokenizer.id_to_token(token)
             if name and any(name in stop for stop in self._given) and self._is_special(token):

@@ -36,21 +36,25 @@ class Vocabulary:
     def ids(self, prompt: Any, add_special_tokens: bool = True) -> list[int]:
         """Text or ids as a list that is known to be valid."""
         if isinstance(prompt, str):
-            prompt = self._encode(prompt, add_special_tokens)
+            prompt = self.encode(prompt, add_special_tokens)
         elif hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             raise InputError(f"expected text or one list of token ids, not {type(prompt).__name__}")
-        if not prompt:
-            raise InputError("the prompt is empty; give at least one token")
-        if len(prompt) > self.max_length:
-            raise self._too_long(f"{len(prompt)} tokens")
-        for token in prompt:
+        for token in prompt[: self.max_length]:
             if isinstance(token, bool) or not isinstance(token, int | np.integer):
                 raise InputError(f"expected one flat list of whole-number token ids, but it holds {token!r:.40}")
-            if not 0 <= token < self.size:
-                raise InputError(f"token id {token} is outside the vocabulary; ids are 0 to {self.size - 1}")
-        return [int(token) for token in prompt]
+        return [int(token) for token in self.within_limits(prompt)]
+
+    def within_limits(self, ids: Sequence[int]) -> list[int]:
+        if not ids:
+            raise InputError("the prompt is empty; give at least one token")
+        if len(ids) > self.max_length:
+            raise self._too_long(f"{len(ids)} tokens")
+        if min(ids) < 0 or max(ids) >= self.size:
+            token = next(token for token in ids if not 0 <= token < self.size)
+            raise InputError(f"token id {token} is outside the vocabulary; ids are 0 to {self.size - 1}")
+        return list(ids)
 
     def typed(self, given: Any) -> Any:
         """What someone typed. For a model without a tokenizer, text spells ids."""
@@ -74,21 +78,19 @@ class Vocabulary:
         model = json.loads(self.tokenizer.to_str())["model"]
         return self.tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """It refuses quickly a text that is far too long."""
         if self.tokenizer is None:
             raise InputError("this bundle has no tokenizer; pass token ids instead of text")
         if len(text) > _ALWAYS_ENCODED and len(text) > self.max_length * self._longest_token:
             raise self._too_long(f"{len(text)} characters")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the text is not valid Unicode at character {error.start}") from None
+        require_unicode(text)
         if not text:
             return []
         if len(text) > _ALWAYS_ENCODED:
             # Encoding takes hundreds of bytes a token, so pieces are counted first. A cut adds only a few tokens.
             starts = range(0, len(text), _ALWAYS_ENCODED)
-            counts = accumulate(len(self._encode(text[at : at + _ALWAYS_ENCODED], False)) for at in starts)
+            counts = accumulate(len(self.encode(text[at : at + _ALWAYS_ENCODED], False)) for at in starts)
             if any(count > self.max_length + self._longest_token * len(starts) for count in counts):
                 raise self._too_long(f"{len(text)} characters")
         # The batch call releases the GIL, which the single one does not.
@@ -105,6 +107,13 @@ class Vocabulary:
             "shorten it, or export with a larger --max-length if the model allows",
             self.max_length,
         )
+
+
+def require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text is not valid Unicode at character {error.start}") from None
 
 
 def open_tokenizer(path: Path | CheckedFile | None) -> Tokenizer | None:

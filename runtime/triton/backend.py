@@ -10,6 +10,7 @@ import math
 import threading
 from collections.abc import Coroutine
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from mdha.errors import BackendError, InputError, MdhaError
 
 from ..engine.request import Update
 from ..engine.settings import SamplingParams
-from ..inputs.arrays import checked
+from ..inputs.arrays import raw_elements
 from ..server.batching import BatchWorker
 from ..server.logs import where
 from ..server.registry import Registry
@@ -97,7 +98,9 @@ class TritonPythonModel:
         try:
             given = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
             arrays = {name: array.reshape(()) if name in scalars else array for name, array in given.items()}
-            (results,) = await asyncio.wait_for(worker.run([checked(manifest, arrays)]), self._time_limit(request))
+            raw = {name: raw_elements(name, given[name].flat) for name in manifest.raw_inputs if name in given}
+            inputs = await asyncio.to_thread(worker.engine.inputs, arrays | raw)
+            (results,) = await asyncio.wait_for(worker.run([inputs]), self._time_limit(request))
             return _response(request, results)
         except TimeoutError:
             return self._timed_out(request)
@@ -138,7 +141,7 @@ class TritonPythonModel:
         scope = cache_scope({name: options.pop(name, None) for name in SCOPE_OPTIONS})
         settings = await asyncio.to_thread(SamplingParams.over, worker.engine.defaults, options)
         ids = await asyncio.to_thread(worker.engine.prompt_ids, prompts[0])
-        generation = await worker.requests([ids], settings, scope)
+        generation = await worker.requests(partial(worker.engine.requests, [ids], settings), settings, scope)
         unsent: list[Update] = []
         with ExitStack() as cleanup:
             async for _, update in worker.submit(generation, cleanup):

@@ -89,7 +89,10 @@ def signature(manifest: Manifest) -> tuple[list[Tensor], list[Tensor]]:
     def tensor(spec: TensorSpec) -> Tensor:
         """Triton leaves the batch axis out, and has no scalars."""
         dims = tuple(-1 if isinstance(axis, str) else axis for axis in spec.shape[batched:])
-        optional = manifest.kind == "encoder" and spec.name == "padding_mask"
+        optional = spec in graph.inputs and (
+            bool(manifest.raw_inputs) or (manifest.kind == "encoder" and spec.name != "tokens")
+        )
         return Tensor(spec.name, spec.dtype.upper().replace("FLOAT", "FP"), dims or (1,), optional)
 
-    return list(map(tensor, graph.inputs)), list(map(tensor, graph.outputs))
+    raw = [Tensor(name, "STRING", (1,) if batched else (-1,), optional=True) for name in manifest.raw_inputs]
+    return [*map(tensor, graph.inputs), *raw], list(map(tensor, graph.outputs))
