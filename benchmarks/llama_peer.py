@@ -35,7 +35,7 @@ _OF_THE_SCAN = {"dt_bias": "ssm_dt.bias", "A_log": "ssm_a"}
 
 
 def gguf_of(source: str, kind: str) -> Path:
-    """A Llama, Qwen2 or Qwen3.5 with a tied head, for timing. As `llama-quantize` does, Q4_0 keeps that table in Q8_0."""
+    """A Llama or a Qwen with a tied head, for timing. As `llama-quantize` does, Q4_0 keeps that table in Q8_0."""
     import gguf
     from transformers import AutoModel
 

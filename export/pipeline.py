@@ -119,6 +119,7 @@ def export(
 def _drafted(job: "Task", folder: Path, progress: Progress, **settings: Any) -> tuple[Draft, list[Case]]:
     """The fp32 graphs, and the gate's cases with the source's results. Only small files are written so far."""
     from .canonical import describe_convolutions, describe_graph, finish_graph
+    from .quantization.matrices import split_gemms
     from .tensorrt.buildable import require_buildable
 
     job.check_text()
@@ -145,6 +146,7 @@ def _drafted(job: "Task", folder: Path, progress: Progress, **settings: Any) -> 
     draft = Draft(folder, manifest, models={name: graph.model for name, graph in graphs.items()})
     for model in draft.models.values():
         describe_graph(model, manifest)
+        split_gemms(model)
         finish_graph(model)
     if manifest.target == "tensorrt":
         require_buildable(draft, draft.models.values())

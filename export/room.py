@@ -15,7 +15,7 @@ from .tasks.task import Task
 _STORED_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1, "int8": 1.03, "int4": 0.57}
 _LEAST_WEIGHTS = 2**24  # A smaller model needs less than the libraries, which are loaded already.
 _COPIES = 3  # Of the fp32 weights that onnxruntime holds, while it folds and packs them.
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 class Room:
@@ -53,7 +53,7 @@ class Room:
         if needed > (free := free_memory()):
             raise InputError(
                 f"exporting {self._what} needs {_gb(needed)} of memory, and {_gb(free)} is free; "
-                "free some, choose a narrower --precision, or use a larger machine"
+                "free some, or use a larger machine"
             )
 
 
@@ -61,9 +61,13 @@ def free_memory() -> int:
     """What this process can still take, within its container's limit too."""
     free = psutil.virtual_memory().available + psutil.swap_memory().free
     held = psutil.Process().memory_info()
-    for file in _CGROUP_LIMITS:
+    files = [_CGROUPS / "memory.max", _CGROUPS / "memory/memory.limit_in_bytes"]
+    with suppress(OSError):  # A job's own group, as under Slurm or systemd, and those above it.
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+        files += [_CGROUPS / group / "memory.max" for group in (own, *own.parents)]
+    for file in files:
         with suppress(OSError, ValueError):  # There is no such file, or it says "max".
-            free = min(free, int(Path(file).read_text()) - (held.rss - held.shared))
+            free = min(free, int(file.read_text()) - (held.rss - held.shared))
     return int(free)
 
 

@@ -25,11 +25,13 @@ class Text:
     """The transformers tokenizer that this stands for, whose ids the gate requires."""
     ends_by_length: bool = False
     """Whether it is the chat of one of our own models, which need have no end token."""
+    chat_extras: dict[str, Any] = field(default_factory=dict)
+    """What goes with `template`: a `tool_template` for chats with tools, and a `response_template`."""
 
     @property
     def chat(self) -> dict[str, Any] | None:
         """The content of chat.json."""
-        return {"template": self.template} | self.special_tokens if self.template else None
+        return {"template": self.template} | self.chat_extras | self.special_tokens if self.template else None
 
     def write(self, folder: Path) -> None:
         if self.tokenizer is not None:

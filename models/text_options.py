@@ -44,6 +44,7 @@ def with_options(
             | given.generation,
             given.original,
             own.ends_by_length and not given.eos_ids,
+            own.chat_extras | given.chat_extras if given.template in (None, own.template) else given.chat_extras,
         )
     if eos_ids is not None:
         ends = _end_ids(eos_ids, vocab_size)
@@ -51,7 +52,8 @@ def with_options(
     if chat_template is not None:
         if text.tokenizer is None:
             raise InputError("a chat template needs a tokenizer, and this model has none; give one with --tokenizer")
-        text = _with_named_tokens(replace(text, template=_template(chat_template)))
+        extras = {name: value for name, value in text.chat_extras.items() if name != "tool_template"}
+        text = _with_named_tokens(replace(text, template=_template(chat_template), chat_extras=extras))
     return text
 
 

@@ -64,7 +64,8 @@ class Loop:
 def fold_loops(graph: fx.Graph, paired: bool) -> None:
     """The rounds' nodes stay, but nothing needs them any more."""
     nodes = list(graph.nodes)
-    needed, inputs = set(ancestors(nodes, [graph.output_node().args[0][-1]])), graph.find_nodes(op="placeholder")  # type: ignore[index]
+    results: Any = graph.output_node().args[0]
+    needed, inputs = set(ancestors(nodes, [results[-1]])), graph.find_nodes(op="placeholder")
     for node in (node for node in nodes if name_of(node) == "looped" and node in needed):
         _Folding(node, inputs[-1 - paired :]).fold()
 

@@ -52,7 +52,8 @@ class Step:
         return self.compared(operator.ne, 0)
 
     def tensor(self) -> Tensor:
-        return torch.arange(self.loops.length)[self.token] + self.offset
+        length: Any = self.loops.length
+        return torch.arange(length)[self.token] + self.offset
 
     def compared(self, test: Callable[[Any, Any], bool], other: Any) -> bool:
         """Only the first token may take another path than the rest."""
@@ -97,10 +98,20 @@ class _Tokens:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice) and index.start in (0, 1, None) and index.stop is index.step is None:
             return _Tokens(self._loops, self._start + (index.start or 0), self._item)
+        if isinstance(index, slice):
+            raise _refusal("loops over a slice of the tokens, which has no rule; loop over all of them, in order")
         return self._item(index + self._start)
+
+    @property
+    def count(self) -> Any:
+        return self._loops.length - self._start
 
     def __reversed__(self) -> Iterator[Any]:
         raise _refusal(f"{AHEAD}: it loops from the last token to the first")
+
+
+def _len(x: Any) -> Any:
+    return x.count if isinstance(x, _Tokens) else x.shape[0] if isinstance(x, Tensor) and x.dim() else builtins.len(x)
 
 
 class Loops(TorchFunctionMode):
@@ -115,10 +126,10 @@ class Loops(TorchFunctionMode):
 
     @contextmanager
     def within(self, scopes: Iterable[dict[str, Any]]) -> Iterator[None]:
-        """`scopes` are the global names of the files whose `range` and `enumerate` it takes."""
+        """`scopes` are the global names of the files whose `range`, `enumerate` and `len` it takes."""
         with ExitStack() as stack, self:
             for scope in scopes:
-                for name, function in (("range", self._range), ("enumerate", self._enumerate)):
+                for name, function in (("range", self._range), ("enumerate", self._enumerate), ("len", _len)):
                     if scope.setdefault(name, function) is function:
                         stack.callback(scope.pop, name)
             yield
@@ -170,9 +181,13 @@ class Loops(TorchFunctionMode):
         ):
             with self:
                 return run_layers(self.rounds, name, *args)
-        if name in ("unbind", "split", "__iter__") and (tokens := self._pieces(name, *args, **kwargs)):
+        named = {"dim" if key == "axis" else key: x for key, x in kwargs.items()}
+        if name in ("unbind", "split", "__iter__") and (tokens := self._pieces(name, *args, **named)):
             return tokens
-        if name in ("stack", "cat", "concat") and (joined := self._joined(name, *args, **kwargs)) is not None:
+        if (
+            name in ("stack", "cat", "concat", "concatenate")
+            and (joined := self._joined(name, *args, **named)) is not None
+        ):
             return joined
         if name in ("select", "narrow") and any(isinstance(x, Step) for x in args) and args[3:] in ((), (1,)):
             index = args[2] if name == "select" else slice(args[2], args[2] + 1)
@@ -200,8 +215,9 @@ class Loops(TorchFunctionMode):
             self._rounds |= {id(x): (x, *found[1:]) for x in made}
 
     def _pieces(self, name: str, x: Tensor, *args: Any, **kwargs: Any) -> _Tokens | None:
+        sizes: Sequence[Any] = (args[:1] or [kwargs.get("split_size")]) if name == "split" else [1]
         size, dim, *_ = (
-            *((args[:1] or [kwargs.get("split_size")]) if name == "split" else [1]),
+            *sizes,
             *args[name == "split" :],
             kwargs.get("dim", 0),
         )
@@ -218,7 +234,7 @@ class Loops(TorchFunctionMode):
         found = [self._rounds.get(id(x)) for x in tensors[-2:]] if len(tensors) >= ROUNDS else [None]
         if found[-1] is None or found[-1][1] is self.running or not found[-1][2] or len(found[-1][1].ends) < 2:
             return None
-        _, loop, token = found[-1]
+        loop, token = found[-1][1:]
         if token > 1 and (found[0] is None or found[0][1:] != (loop, 1)):
             return None
         dim %= tensors[-1].dim() + (name == "stack")
@@ -242,10 +258,12 @@ class Loops(TorchFunctionMode):
                 "reads or writes several tokens in each round of a loop, which has no rule; "
                 "carry what it needs of earlier ones, or use a mask or a convolution"
             )
-        if step.offset > 0 or int(step) < 0:
-            raise _refusal(f"{AHEAD}: its loop reads a later token")
         counted = [y is not None and y is not Ellipsis for y in items]
         dim = x.dim() - sum(counted[at:]) if any(y is Ellipsis for y in items[:at]) else sum(counted[:at])
+        if step.offset > 0 and not self._is_length(x.shape[dim]):
+            raise _refusal("keeps a row more than there are tokens, which has no rule; carry the state in a variable")
+        if step.offset > 0 or int(step) < 0:
+            raise _refusal(f"{AHEAD}: its loop reads a later token")
         _, rows = loop.rows.setdefault((id(x), dim), (x, {}))
         for token in dict.fromkeys((int(step), loop.token)):
             if token not in rows:

@@ -71,7 +71,7 @@ def module_paths(root: nn.Module) -> dict[int, str]:
 
 def scopes_of(module: nn.Module) -> list[dict[str, Any]]:
     """The global names of each file, but torch's own, with a part's `forward` or a function that a part holds."""
-    held = [x for part in module.modules() for x in vars(part).values() if inspect.isfunction(x)]
+    held: list[Any] = [x for part in module.modules() for x in vars(part).values() if inspect.isfunction(x)]
     methods = map(inspect.unwrap, [*held, *(kind.forward for kind in {type(part) for part in module.modules()})])
     scopes = {id(scope): scope for method in methods if (scope := getattr(method, "__globals__", None))}
     return [scope for scope in scopes.values() if not scope.get("__name__", "").startswith("torch.")]

@@ -7,6 +7,7 @@ originals, and so checks each swap. Only flash-linear-attention's need a GPU, an
 import importlib
 import inspect
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -15,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from mdha.errors import InputError
 
 from .operators import last_state, recurrence
 from .places import own_place, scopes_of
@@ -25,6 +28,8 @@ _NAMES = {"query": "q", "key": "k", "value": "v", "hidden_states": "x", "u": "x"
 _NAMES |= {"delta_bias": "dt_bias", "delta_softplus": "dt_softplus", "initial_states": "initial_state"}
 _NAMES |= dict.fromkeys(("output_final_state", "return_final_states", "return_last_state"), "gives_state")
 _NO_EFFECT = {"chunk_size", "disable_recompute", "safe_gate", "use_mambapy", "use_associative_scan", "use_graph"}
+_NO_EFFECT |= {"max_num_seqs"}
+_LIBRARIES = {"torch", "transformers", "numpy", *sys.stdlib_module_names}
 
 
 class _Delta(NamedTuple):
@@ -64,6 +69,10 @@ def _delta_operands(
         g = g if dt_bias is None else g + dt_bias.view(g.shape[2:])
         rates = 1 if A_log is None else A_log.exp().view(-1, *[1] * (g.dim() - 3))
         g = -rates * F.softplus(g) if lower_bound is None else lower_bound * (rates * g).sigmoid()
+    if beta is not None and beta.dim() > 3:
+        raise refused_by(
+            "gives the delta rule a beta for each value, which has no rule; give one for each head", own_place()
+        )
     beta = torch.ones_like(v[..., 0]) if beta is None else beta.float()
     beta = beta.sigmoid() * (1 + allow_neg_eigval) if use_beta_sigmoid_in_kernel else beta
     return _Delta(q, k, v, g, beta, initial_state)
@@ -144,7 +153,7 @@ _STAND_INS: dict[str, Function] = {
 
 def _in_place_of(original: Function, stand_in: Function) -> Function:
     """Takes the original's arguments. What that drops into its `**kwargs` is read only by the GPU kernels."""
-    signature, known = inspect.signature(original), inspect.signature(stand_in).parameters.keys()
+    signature, known = inspect.signature(original), set(inspect.signature(stand_in).parameters)
     known |= inspect.signature(_delta_operands).parameters.keys() if "arguments" in known else set()
 
     @wraps(original)
@@ -154,6 +163,8 @@ def _in_place_of(original: Function, stand_in: Function) -> Function:
         given = {
             _NAMES.get(name, name): x for name, x in (bound.arguments | (rest if _is_kernel(original) else {})).items()
         }
+        if given.get("initial_state") is None and not given.get("gives_state"):  # Then the state's layout is moot.
+            given |= dict.fromkeys(given.keys() & {"state_v_first", "transpose_state_layout"})
         for name in sorted(given.keys() - known - _NO_EFFECT):
             if given[name] is not None and given[name] is not False:
                 raise refused_by(f"calls {original.__name__} with {name}, which has no rule; leave it out", own_place())
@@ -168,13 +179,15 @@ def _is_kernel(function: Function) -> bool:
 
 
 def _scans_of(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Function]]:
-    """Wherever its code may find one: among its files' names, its attributes, or those of a package that it names."""
+    """Wherever its code may find one: among its attributes, the names of its files and their helpers, or in `fla`."""
     scopes = [*scopes_of(module), *map(vars, module.modules())]
-    packages = [
-        x for scope in scopes for x in scope.values() if inspect.ismodule(x) and x.__name__.split(".")[0] == "fla"
+    named = [x for scope in scopes for x in scope.values()]
+    helpers = [
+        x.__globals__ for x in named if inspect.isfunction(x) and str(x.__module__).split(".")[0] not in _LIBRARIES
     ]
-    packages += [getattr(x, "ops") for x in packages if "ops" in vars(x)]  # noqa: B009
-    for scope in [*scopes, *map(vars, packages)]:
+    helpers += [vars(x) for x in named if inspect.ismodule(x) and x.__name__.split(".")[0] not in _LIBRARIES]
+    packages = [vars(x) for name, x in list(sys.modules.items()) if x and name.split(".")[:2] == ["fla", "ops"]]
+    for scope in {id(x): x for x in [*scopes, *helpers, *packages]}.values():
         for name, x in list(scope.items()):
             if isinstance(x, nn.Module) and hasattr(
                 x, "kernel_layer_name"
@@ -206,6 +219,11 @@ def as_recurrences(module: nn.Module) -> Any:
 
 def on_the_cpu(module: nn.Module) -> Any:
     """For running it."""
+    for path, part in module.named_modules():
+        if type(part).__module__.startswith("fla.modules."):
+            raise InputError(
+                f"{path} is fla's {type(part).__name__}, which needs a GPU; use torch's own layers in its place"
+            )
     return _swapping(module, lambda function: _plain_delta_rule if _is_kernel(function) else None)
 
 

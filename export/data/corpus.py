@@ -1,5 +1,6 @@
 """Token ids for the gate and for calibration: real text where there is a tokenizer, else seeded ids."""
 
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -22,7 +23,7 @@ class Corpus:
     def __init__(self, vocabulary: Vocabulary, use: Literal["gate", "calibration"]) -> None:
         self._ids = np.random.default_rng(int(use == "gate")).integers(vocabulary.size, size=2**15)
         if vocabulary.tokenizer is not None:
-            ids = _encode(vocabulary.tokenizer, _manual(use))
+            ids = _encode(vocabulary.tokenizer, manual(use))
             self._ids = ids[ids < vocabulary.size] if (ids < vocabulary.size).any() else self._ids
         self._at = 0
 
@@ -31,7 +32,8 @@ class Corpus:
         return list(self._ids.take(range(self._at - count, self._at), mode="wrap").tolist())
 
 
-def _manual(use: str) -> str:
+@cache
+def manual(use: str) -> str:
     from pydoc_data.topics import topics
 
     # Topics repeat each other, and prose is nearer to most models' input than grammar rules are.

@@ -136,7 +136,7 @@ def _agreed(regions: list[_Region], limit: int) -> Derivation:
             raise (
                 refused_by(LENGTH, test.place)
                 if test
-                else InputError("the model takes only one token, so it cannot generate")
+                else InputError("the model, or --max-length, allows too few tokens to generate; a loop needs 3")
             )
         main = max(reaching, key=lambda entry: entry[0])[1]
         try:

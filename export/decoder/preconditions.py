@@ -120,9 +120,11 @@ class Preconditions(nn.Module):
             return []
         return self([torch.tensor([ids]) for ids in (tokens, source) if ids]).nonzero()[:, 0].tolist()
 
-    def graph(self, rows: list[Tensor], limit: int) -> Traced | None:
+    def graph(self, rows: list[Tensor], limit: int, with_source: bool = True) -> Traced | None:
+        """Unless `with_source`, it takes the tokens alone."""
         if not self._tests:
             return None
+        module: nn.Module = self if with_source else _WithSource(self, rows.pop())
         axes = {"tokens": "length", "source": "source_length"}
         inputs = [TensorSpec(name=name, dtype="int64", shape=[1, axis]) for name, axis in axes.items()][: len(rows)]
         spec = GraphSpec(
@@ -132,7 +134,16 @@ class Preconditions(nn.Module):
             axes={str(x.shape[1]): (1, limit) for x in inputs},
             checks=self.causes,
         )
-        return Traced(trace(self, rows, inputs, [REFUSED]), spec)
+        return Traced(trace(module, rows, inputs, [REFUSED]), spec)
+
+
+class _WithSource(nn.Module):
+    def __init__(self, checks: Preconditions, source: Tensor) -> None:
+        super().__init__()
+        self.checks, self.source = checks, source
+
+    def forward(self, rows: list[Tensor]) -> Any:
+        return self.checks([*rows, self.source])
 
 
 class _OnPickedRows(Partial):

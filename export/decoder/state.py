@@ -83,8 +83,9 @@ def _columns(rows: Tensor, columns: list[int]) -> Tensor:
 
 
 class Plan:
-    def __init__(self, derived: Derivation, max_chunk: int) -> None:
+    def __init__(self, derived: Derivation, max_chunk: int, source_limit: int | None = None) -> None:
         self.derived, self.terms = derived, derived.terms
+        self.source_limit = source_limit or self.terms.limit
         used = self.terms.ancestors([derived.logits])
         self._caches = {term: _caches(self.terms, term) for term in used if term.kind in _ATTENDING}
         cached = (cells for term in used if term.kind in REDUCTIONS for _, cells in self._caches[term])
@@ -229,7 +230,7 @@ class Plan:
                     term if following and following.kind == "linear" and following not in self._projections else None
                 )
             elif term.kind != "linear":
-                rows = aligned(self.terms.limit, 128) if _is_cross(term) else self._capacity
+                rows = aligned(self.source_limit, 128) if _is_cross(term) else self._capacity
                 for role, cells in self._caches[term]:
                     self._state((role, content(cells)), term, role, layer, cells, [len(cells), rows, cells.shape[1]])
                 if term.kind.endswith("of keys"):

@@ -124,7 +124,7 @@ def step_graph(plan: Plan, limits: Limits, ids: int) -> Traced:
     axes["window"] = limits.max_length + limits.max_chunk
     if len(plan.derived.program.inputs) > 1:
         inputs += [_ids("source_counts", "batch"), _ids("source_window", "source_length")]
-        axes["source_length"] = limits.max_length
+        axes["source_length"] = plan.source_limit
     state = [TensorSpec(name=x.name, dtype=x.dtype, shape=["batch", *x.shape]) for x in plan.state]
     logits = TensorSpec(name="logits", dtype="float32", shape=["batch", "selected", vocabulary])
     values = [ir.val(x.name, ir.DataType.FLOAT if x in state else ir.DataType.INT64, x.shape) for x in inputs + state]
@@ -169,22 +169,29 @@ def _split(slices: dict[ir.Node, tuple[int, int, int]]) -> None:
 
 
 class _Encoder(nn.Module):
-    """The part of the program that depends on the source alone."""
+    """The part of the program that depends on the source alone. A `front` computes the table of its rows."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, front: nn.Module | None = None) -> None:
         super().__init__()
+        self.front = front
         self._plan, self._program = plan, plan.derived.program
         self._specs = [spec for spec in plan.state if spec.update == "constant"]
         self._wanted = {witness.node for spec in self._specs for witness in plan.probes[spec.name]}
         used = [node for node in self._program.needed(self._wanted) if node in self._program.constants]
-        self._weights = {node: node.name.partition("_model_")[2] or node.name for node in used}
+        names = {node: self._program.names[self._program.constants[node].untyped_storage().data_ptr()] for node in used}
+        self._table = next(node for node in used if names[node] == "rows") if front else None
+        self._weights = {
+            node: node.name.partition("_model_")[2] or node.name for node in used if node is not self._table
+        }
         for node, name in self._weights.items():
             self.register_buffer(name, self._program.constants[node])
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        given = {node: getattr(self, name) for node, name in self._weights.items()} | {
-            self._program.inputs[1]: tensors[0]
-        }
+        given, (source,) = {node: getattr(self, name) for node, name in self._weights.items()}, tensors
+        if self.front is not None and self._table is not None:
+            given[self._table] = self.front(source)
+            source = torch.arange(given[self._table].shape[0])[None]
+        given[self._program.inputs[1]] = source
         values, results = dict(self._program.run(self._wanted, given)), []
         for spec in self._specs:
             rows = joined([(x, x.rows(values[x.node])) for x in self._plan.probes[spec.name]])
@@ -192,14 +199,14 @@ class _Encoder(nn.Module):
         return results
 
 
-def encoder_graph(plan: Plan, vocabulary: int) -> Traced:
+def encoder_graph(
+    plan: Plan, source: TensorSpec, example: Tensor, axes: dict[str, tuple[int, int]], front: nn.Module | None = None
+) -> Traced:
     """The graph that turns a source into each decoder layer's cross-attention K and V."""
-    source = _ids("source", 1, "source_length", below=vocabulary)
     specs = [spec for spec in plan.state if spec.update == "constant"]
-    example = torch.zeros(1, min(plan.terms.limit, 7), dtype=torch.int64)
-    model = trace(_Encoder(plan), [example], [source], [spec.name for spec in specs])
+    model = trace(_Encoder(plan, front), [example], [source], [spec.name for spec in specs])
     outputs = [
         TensorSpec(name=x.name, dtype="float32", shape=[1, x.shape[0], "source_length", x.shape[2]]) for x in specs
     ]
-    axes = {"source_length": (1, plan.terms.limit)}
+    axes = axes | {"source_length": (1, plan.source_limit)}
     return Traced(model, GraphSpec(file="encoder.onnx", inputs=[source], outputs=outputs, axes=axes))

@@ -29,7 +29,7 @@ _BROKEN = 1e9  # The loss of a result that is not finite: past any budget, yet s
 Key = tuple[str, str]
 """A graph's name, and a tensor's name in it."""
 
-_BRIEF_TOKENS = 96
+_BRIEF_TOKENS, _BRIEF_WORK = (8, 96), 2**35  # Each matrix costs a pass, so a large model gets fewer tokens.
 _WORST_SHARE = 0.01
 
 
@@ -141,8 +141,13 @@ class Trial:
 
     def __init__(self, bundle: Bundle, data: list[Case], keys: Collection[Key], progress: Progress = silent) -> None:
         self._data, self._progress, self._generates = data, progress, bundle.manifest.generates
-        self._distributions = self._generates or bundle.manifest.classifies
+        head = bundle.manifest.head
+        self._distributions = self._generates or bool(
+            head and head.labels[1:] and head.activation == "softmax" and bundle.manifest.classifies
+        )
         self._parts = [(part, _as_inputs(part, keys)) for part in parts_of(bundle)]
+        weights = sum(x.size for _, stored in self._parts for x in stored.values())
+        self._brief = int(np.clip(_BRIEF_WORK // max(weights, 1), *_BRIEF_TOKENS))
         self._expected: dict[bool, list[np.ndarray]] = {}
 
     def loss(self, replaced: Weights) -> Loss:
@@ -154,7 +159,7 @@ class Trial:
 
     def _losses(self, variants: Sequence[Weights], brief: bool, stage: str) -> list[Loss]:
         """Up to the first part that it changes, a variant shares the original's tape."""
-        cases, losses = [_shortened(self._data[0])] if brief else self._data, []
+        cases, losses = [_shortened(self._data[0], self._brief)] if brief else self._data, []
         wanted, variants = len(variants), [{}, *variants] if brief or brief not in self._expected else variants
         tapes: dict[int, Tape] = {}
         for part, stored in self._parts:
@@ -196,5 +201,5 @@ def _as_inputs(part: Part, keys: Collection[Key]) -> dict[Key, ir.TensorProtocol
     return {(graph, name): tensor for graph, stored in by_graph.items() for name, tensor in stored.items()}
 
 
-def _shortened(case: Case) -> Case:
-    return replace(case, rows=[replace(row, tokens=row.tokens[: _BRIEF_TOKENS + 1]) for row in case.rows[:1]])
+def _shortened(case: Case, length: int) -> Case:
+    return replace(case, rows=[replace(row, tokens=row.tokens[: length + 1]) for row in case.rows[:1]])

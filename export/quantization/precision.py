@@ -22,7 +22,7 @@ from ..data.edges import RARE
 from .calibration import Loss, activation_peaks, activation_statistics
 from .formats import Scheme
 from .half_precision import HalfPrecision, floats_of
-from .matrices import Matrix, find_matrices, routers, split_gemms
+from .matrices import Matrix, find_matrices, routers
 from .quantize import Quantizer
 from .sampling import longest_case, sampled_cases
 from .smoothing import condition_inputs
@@ -71,8 +71,6 @@ def reduce_precision(bundle: Draft, data: list[Case], progress: Progress, built_
 
 
 def _matrices(models: dict[str, ir.Model], manifest: Manifest) -> list[Matrix]:
-    for model in models.values():
-        split_gemms(model)
     return find_matrices(models, {spec.name for spec in manifest.routes})
 
 

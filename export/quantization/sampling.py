@@ -9,6 +9,7 @@ from mdha.runtime.backends.cpu import CpuBackend
 from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.engine.sampler import NonFiniteError, Sampler
 from mdha.runtime.engine.settings import SamplingParams
+from mdha.runtime.inputs.sources import ids_of
 from mdha.runtime.parity.cases import Case, Row
 from mdha.runtime.state.pool import Pool
 
@@ -25,8 +26,13 @@ def longest_case(data: list[Case], max_length: int) -> list[Case]:
     if not rows or max(len(row.tokens) for row in rows) > length:
         return []
     tokens = np.resize([token for row in reversed(rows) for token in row.tokens], length + 1).tolist()
-    sources = [token for row in reversed(rows) for token in row.source or ()]
-    return [Case("longest", [Row(tokens, [length], [], [], np.resize(sources, length).tolist() if sources else None)])]
+    sources = [token for row in reversed(rows) for token in ids_of(row.source) or ()]
+    return [
+        Case(
+            "longest",
+            [Row(tokens, [length], [], [], np.resize(sources, length).tolist() if sources else rows[0].source)],
+        )
+    ]
 
 
 def sampled_cases(bundle: Bundle, progress: Progress) -> list[Case]:

@@ -78,7 +78,7 @@ def _scale_columns(matrix: Matrix, scale: Tensor) -> None:
     tensor, factors = matrix.value.const_value, (scale if matrix.by_row else scale[:, None]).numpy()
     assert tensor is not None
     matrix.value.const_value = ir.LazyTensor(
-        lambda: ir.tensor(tensor.numpy() * factors), tensor.dtype, tensor.shape, name=matrix.name
+        lambda: ir.tensor(tensor.numpy() * factors), tensor.dtype, ir.Shape(tensor.shape.numpy()), name=matrix.name
     )
     for node in matrix.lookups:
         append(node, "Mul", add_weight(_graph(node), f"{matrix.name}.unscale", (1 / scale).numpy()))

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from mdha.models.encoder import Encoder
 from mdha.models.gridmask import GridMask
-from mdha.models.huggingface import Pretrained
 from mdha.models.mixing import Mixer
 from mdha.models.vision import VisionTransformer
 from mdha.runtime.bundle.image_settings import ImageSettings
@@ -74,12 +73,9 @@ class _OurTask(Task):
 
         self._model._observer = lambda name, x: recorder.whole(name, 0, x.numpy())  # The model is our own copy.
         with evaluating(self._model):
-            result = self._result({name: torch.from_numpy(x) for name, x in case.inputs.items()})
+            result = self._model(**{name: torch.from_numpy(x) for name, x in case.inputs.items()})
         recorder.output(self._output, result.numpy(), classes=self._output == "scores")
         return recorder.results()
-
-    def _result(self, inputs: dict[str, Tensor]) -> Tensor:
-        return self._model(**inputs)
 
 
 class EncodeTask(_OurTask):
@@ -90,7 +86,7 @@ class EncodeTask(_OurTask):
         super().__init__(model, model.config.output, Limits(max_length=self._length, max_batch=max_batch))
         self._vocabulary = Vocabulary(model.config.vocab_size, self._length, model.tokenizer)
         self.text = TextSettings(vocab_size=model.config.vocab_size)
-        self.head = HeadSettings(**model.config.model_dump(include=set(HeadSettings.model_fields)))
+        self.head = HeadSettings(**model.config.model_dump(include={"output", "pooling", "labels"}))
 
     def trace(self) -> dict[str, Traced]:
         shape: list[int | str] = ["batch", "length"]
@@ -146,16 +142,11 @@ class EncodeTask(_OurTask):
 
 
 class VisionTask(_OurTask):
-    """`original`, if given, is what the model was imported from: the scores are then held to it."""
-
     kind = "vision"
 
-    def __init__(self, model: VisionTransformer, max_batch: int, original: Pretrained | None = None) -> None:
+    def __init__(self, model: VisionTransformer, max_batch: int) -> None:
         super().__init__(model, "scores", Limits(max_length=None, max_batch=max_batch))
-        self._original = original
-        if original is not None:
-            self.reference, self.notes = Reference(kind="transformers", name=original.name), list(original.notes)
-        elif model._origin is not None:
+        if model._origin is not None:
             self.reference = Reference(
                 kind="reimplementation", name=model._origin.name, assumed=list(model._origin.assumed)
             )
@@ -169,10 +160,6 @@ class VisionTask(_OurTask):
             std=list(config.image_std),
             resample=config.resample,
         )
-
-    def _result(self, inputs: dict[str, Tensor]) -> Tensor:
-        ours = super()._result(inputs)  # It gives the stages, which locate a fault.
-        return ours if self._original is None else self._original.module(inputs["pixels"])[0]
 
     def trace(self) -> dict[str, Traced]:
         inputs = [TensorSpec(name="pixels", dtype="float32", shape=["batch", *self._shape])]

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from mdha._progress import Progress, silent
 from mdha.errors import InputError, ParityError
 from mdha.models.text import Text
-from mdha.runtime.bundle.manifest import Limits, Manifest, Reference, StageSpec, StateSpec, TextSettings
+from mdha.runtime.bundle.manifest import Limits, Manifest, Reference, StageSpec, StateSpec, TensorSpec, TextSettings
+from mdha.runtime.inputs.sources import ids_of
 from mdha.runtime.parity.cases import Case, Results
 from mdha.runtime.text.tokenizer import Vocabulary
 
@@ -60,6 +61,9 @@ class Generator:
     unmerged: nn.Module | None = None
     """The module with its adapter beside the weights. The logits are then held to it."""
     output: str | None = None
+    opening: list[list[int]] = field(default_factory=list)
+    source_limit: int | None = None
+    """How many rows a source may have, if not as many as a target."""
     ours: bool = False
     """Whether its code is known to keep nothing between calls, and to hide nothing from a trace."""
 
@@ -78,7 +82,7 @@ class GenerateTask(Task):
         size, chunk, sizes = len(lengths.derived.logits), min(length, MAX_CHUNK), _input_sizes(signature)
         self._signature, self._plan, self._text = (
             signature,
-            Plan(lengths.derived, chunk),
+            Plan(lengths.derived, chunk, model.source_limit),
             model.text(max(size, sizes[0])),
         )
         self._preconditions = Preconditions(self._plan, sizes, lengths.shortest if lengths.checks_shortest else 1)
@@ -93,6 +97,7 @@ class GenerateTask(Task):
             source_vocab_size=sizes[1] if signature.paired else None,
             eos_ids=list(self._text.eos_ids),
             start_id=start if signature.paired else None,
+            opening=model.opening,
         )
         settings = {"class": type(model.module).__name__, "max_length": length}
         self.config = (model.config or settings | self.text.model_dump(exclude_none=True)) | {
@@ -180,11 +185,13 @@ class GenerateTask(Task):
         return self._plan.stages
 
     def trace(self) -> dict[str, Traced]:
-        assert self.text is not None
         graphs = {"model": step_graph(self._plan, self.limits, self._cases.targets.size)}
-        if self.text.source_vocab_size:
-            graphs["encoder"] = encoder_graph(self._plan, self.text.source_vocab_size)
-        return graphs
+        return graphs | ({"encoder": self._encoder_graph()} if self._signature.paired else {})
+
+    def _encoder_graph(self) -> Traced:
+        assert self.text is not None
+        source = TensorSpec(name="source", dtype="int64", shape=[1, "source_length"], below=self.text.source_vocab_size)
+        return encoder_graph(self._plan, source, torch.zeros(1, min(self._plan.source_limit, 7), dtype=torch.int64), {})
 
     def preconditions(self) -> Traced | None:
         limit = self._cases.targets.max_length
@@ -194,7 +201,7 @@ class GenerateTask(Task):
         def rows(tokens: list[int], source: list[int] | None) -> dict[str, np.ndarray]:
             return {name: np.array([ids]) for name, ids in (("tokens", tokens), ("source", source)) if ids}
 
-        taken = [(row.tokens[:-1], row.source) for case in cases for row in case.rows if len(row.tokens) > 1]
+        taken = [(row.tokens[:-1], ids_of(row.source)) for case in cases for row in case.rows if len(row.tokens) > 1]
         for tokens, source in [*taken, *self._cases.refused[:_MOST_REFUSED]]:
             failed = self._preconditions.failed(tokens, source)
             try:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mdha.errors import InputError, MdhaError, brief
 from mdha.runtime.bundle.manifest import Limits
+from mdha.runtime.inputs.sources import ids_of
 from mdha.runtime.parity.cases import Case, Results, Row
 from mdha.runtime.parity.recorder import Recorder
 
@@ -42,7 +43,7 @@ class GeneratorReference:
         unmerged: nn.Module | None = None,
     ) -> None:
         self._unmerged = unmerged
-        self._plan, self._signature, self._shortest, self._original = plan, signature, shortest, original
+        self._plan, self._signature, self.shortest, self._original = plan, signature, shortest, original
         self._size, self._own_logits = len(plan.derived.logits), torch.zeros(0)
 
     def own_call(self, limits: Limits) -> list[Case]:
@@ -96,10 +97,10 @@ class GeneratorReference:
 
     def _long_enough(self, tokens: list[int]) -> list[int]:
         """Later tokens change nothing before them, so they may follow where the module cannot take so few."""
-        return tokens + tokens[-1:] * (self._shortest - len(tokens))
+        return tokens + tokens[-1:] * (self.shortest - len(tokens))
 
     def _logits(self, row: Row) -> Tensor:
-        forward = partial(self._forward, row.source)
+        forward = partial(self._forward, ids_of(row.source))
         if self._plan.derived.last_only:
             return torch.cat([in_pieces(partial(forward, row.tokens[: at + 1]), at + 1) for at in row.scored])
         return logits_at(forward, self._long_enough(row.tokens[:-1]), row.scored, self._size)

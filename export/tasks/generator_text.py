@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from mdha._files import read_json
-from mdha.errors import InputError, ParityError
+from mdha.errors import InputError, ParityError, brief
 from mdha.models.huggingface.repository import quiet
 from mdha.models.huggingface.tokenizer import check_texts
 from mdha.models.text import Text
@@ -19,6 +19,7 @@ from mdha.runtime.bundle.manifest import TextSettings
 from mdha.runtime.engine.settings import SamplingParams
 from mdha.runtime.text.chat_prompt import ChatEncoder
 from mdha.runtime.text.chat_template import render_chat
+from mdha.runtime.text.conversation import Conversation
 from mdha.runtime.text.tokenizer import Vocabulary, open_tokenizer
 
 Messages = list[dict[str, Any]]
@@ -46,6 +47,8 @@ def check_text(text: Text, ids: TextSettings) -> list[str]:
     _check_fit(tokenizer, ids.vocab_size, taken)
     vocabulary = Vocabulary(sys.maxsize, sys.maxsize, tokenizer)
     chats = _check_chats(text, chat, vocabulary, taken) if chat else 0
+    if chat and "response_template" in chat:
+        _check_response_template(chat["response_template"])
     if chat and not text.ends_by_length and not text.generation.get("stop"):
         _check_chat_ends(chat, tokenizer, ids.eos_ids)
     if text.original is not None:
@@ -64,6 +67,15 @@ def _check_generation(text: Text, vocab_size: int) -> list[str]:
         raise InputError(f"the model's generation settings are wrong: {error}; correct its generation config") from None
     shown = ", ".join(f"{name}={json.dumps(value):.40}" for name, value in sorted(text.generation.items()))
     return [f"generation defaults to the model's own {shown}"] if shown else []
+
+
+def _check_response_template(template: Any) -> None:
+    from transformers.utils.chat_parsing import ResponseParser
+
+    try:
+        ResponseParser(template, "")
+    except (ValueError, TypeError) as error:
+        raise InputError(f"the tokenizer's response_template is wrong: {brief(error)}; correct or remove it") from None
 
 
 def _check_fit(tokenizer: Tokenizer, given: int, taken: int) -> None:
@@ -94,11 +106,11 @@ def _check_chats(text: Text, chat: dict[str, Any], vocabulary: Vocabulary, size:
     for messages in _CHATS:
         ours: list[int] = []
         try:
-            render_chat(chat, messages)
+            render_chat(chat, Conversation(messages))
         except InputError as error:
             failures.append(error)
         with suppress(Exception):  # tokenizers raises the base class if a small vocabulary has no unknown token
-            ours = encoder.encode(messages).ids
+            ours = encoder.encode(Conversation(messages)).ids
         _require_taken(ours, vocabulary.tokenizer, size, "the chat template")
         if text.original is not None and (theirs := _in_transformers(text, messages)) is not None:
             if ours != theirs:
@@ -134,7 +146,7 @@ def _check_chat_ends(chat: dict[str, Any], tokenizer: Tokenizer, eos_ids: list[i
     added = tokenizer.get_added_tokens_decoder()
     for messages in (_TURNS[1:], _TURNS[1:3]):
         with suppress(Exception):  # The template or a small vocabulary refuses them.
-            after = render_chat(chat, messages).partition(_ANSWER)[2].partition(_NEXT[:4])[0]
+            after = render_chat(chat, Conversation(messages)).partition(_ANSWER)[2].partition(_NEXT[:4])[0]
             closing += [x for x in tokenizer.encode(after, add_special_tokens=False).ids if x in added or x in eos_ids]
     marks = [token for token in closing if token in eos_ids or added[token].content.strip()]
     if marks and not set(marks) & set(eos_ids):

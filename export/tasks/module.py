@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mdha.errors import InputError, brief
-from mdha.runtime.bundle.manifest import Limits, Manifest, Reference
+from mdha.runtime.bundle.manifest import Kind, Limits, Manifest, Reference
 from mdha.runtime.graph.editing import inputs_of
 from mdha.runtime.inputs.arrays import read_arrays
 from mdha.runtime.parity.cases import Case, Results, array_cases
@@ -34,7 +34,7 @@ _MOST_SPELLED, _MOST_AUDITED = 32, 4
 
 
 class ModuleTask(Task):
-    kind = "module"
+    kind: Kind = "module"
 
     def __init__(
         self,

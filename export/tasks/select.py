@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,8 +16,10 @@ from mdha.models.checkpoint import Architecture
 from mdha.models.decoder import LanguageModel
 from mdha.models.encoder import Encoder
 from mdha.models.encoder_decoder import EncoderDecoder
-from mdha.models.huggingface import Pretrained, imported, is_pretrained, open_pretrained, pretrained_of
+from mdha.models.huggingface import Pretrained, is_pretrained, open_pretrained, pretrained_of
 from mdha.models.huggingface.adapters import is_adapted, merged
+from mdha.models.huggingface.features import example_features
+from mdha.models.huggingface.generation import opening_of
 from mdha.models.sources import call_factory, is_factory, load_model
 from mdha.models.text import Text
 from mdha.models.text_options import with_options
@@ -28,6 +31,9 @@ from ..capture.module_copy import fresh_copy, prepared
 from ..stateless.examples import DynamicAxes
 from .encode import EncodeTask, VisionTask
 from .generate import GenerateTask, Generator
+from .generate_from_tensor import TensorSourceTask
+from .hub_images import HubImageTask
+from .hub_texts import HubTextTask
 from .module import ModuleTask
 from .task import Task
 
@@ -70,8 +76,7 @@ def task_for(
         pretrained = open_pretrained(
             source, trust_remote_code=options.trust_remote_code, own_tokenizer=options.tokenizer is None, admit=admit
         )
-        as_ours = pretrained.kind == "image_classifier" and options.example_inputs is None
-        model, used = imported(pretrained) if as_ours else pretrained.module, used | {"trust_remote_code"}
+        model, used = pretrained.module, used | {"trust_remote_code"}
         if (unmerged := pretrained.unmerged) is not None and options.weights is not None:
             raise InputError(f"{source} has an adapter, which was trained on other weights; leave weights out")
     elif isinstance(source, str | os.PathLike):
@@ -104,17 +109,29 @@ def task_for(
         ):
             part.set_experts_implementation("eager")  # type: ignore[operator]
         kind, make = "a model that generates", partial(GenerateTask, generator, max_length, max_batch, progress)
+        if name := _tensor_source(generator.example):
+            make = partial(TensorSourceTask, generator, name, max_length, max_batch, progress)
         used |= {*_TEXT, "reference", "output"}
     elif options.example_inputs is not None:
         kind, used = "a stateless module (task='generate' makes it a generator)", used | {"dynamic_axes"}
         make = partial(ModuleTask, model, options.example_inputs, options.dynamic_axes, max_length, max_batch)
+    elif pretrained is not None:
+        pretrained = replace(pretrained, module=model, unmerged=unmerged and prepared(unmerged, True))
+        if options.weights is not None and pretrained.kind == "sentences":
+            raise InputError(f"{source} is checked against its folder's own pipeline; save the weights into the folder")
+        if pretrained.kind in ("image_classifier", "backbone"):
+            kind, make = "a vision model", partial(HubImageTask, pretrained, max_batch)
+        else:
+            kind, make = "an encoder", partial(HubTextTask, pretrained, max_length, max_batch)
     elif isinstance(model, Encoder) and unmerged is None:
         kind, make = "an encoder", partial(EncodeTask, model, max_length, max_batch)
-    elif isinstance(model, VisionTransformer) and (pretrained or unmerged is None):
-        source = pretrained and replace(pretrained, module=unmerged or pretrained.module)
-        kind, make = "a vision model", partial(VisionTask, model, max_batch, source)
+    elif isinstance(model, VisionTransformer) and unmerged is None:
+        kind, make = "a vision model", partial(VisionTask, model, max_batch)
     else:
-        raise InputError(f"to export a {type(model).__name__}, pass example_inputs: a dict of tensors by argument name")
+        saved = ", or save it and give its folder" * hasattr(model, "save_pretrained")
+        raise InputError(
+            f"to export a {type(model).__name__}, pass example_inputs: a dict of tensors by argument name{saved}"
+        )
     given = [x.name for x in fields(options) if x.name not in used and getattr(options, x.name) is not x.default]
     if given:
         raise InputError(f"{given[0]} does not apply to {kind}; leave it out")
@@ -125,6 +142,18 @@ def task_for(
         raise InputError("max_length does not apply, as no axis of this model's inputs is a length; leave it out")
     task.notes = [*notes, *task.notes]
     return task
+
+
+def _tensor_source(example: Any) -> str | None:
+    """The one argument that is a batch of floats. A mask has only zeros, ones and bans."""
+    given = example.items() if isinstance(example, Mapping) else ()
+    floats = {name: torch.as_tensor(x) for name, x in given if isinstance(x, torch.Tensor | np.ndarray)}
+    found = [
+        name
+        for name, x in floats.items()
+        if x.is_floating_point() and x.dim() > 1 and (("mask" not in name and x.dim() > 2) or len(x.unique()) > 2)
+    ]
+    return found[0] if len(found) == 1 < len(floats) and "mask" not in found[0] else None
 
 
 def _generator(model: nn.Module, pretrained: Pretrained | None, options: Options) -> Generator | None:
@@ -154,13 +183,28 @@ def _generator(model: nn.Module, pretrained: Pretrained | None, options: Options
         if options.task:
             raise InputError(f"an {name} sees later tokens, so it cannot generate; leave the task out")
         return None
+    elif pretrained and not pretrained.generates:
+        if options.task:
+            raise InputError(f"{pretrained.repository} is a {name}, which does not generate; leave the task out")
+        return None
     elif (known := pretrained or pretrained_of(model)) is not None:
         example = {"input_ids": ids, "use_cache": False} | (
             {"decoder_input_ids": ids} if known.kind == "seq2seq" else {}
         )
+        if known.kind == "seq2seq" and (main := known.module.main_input_name) != "input_ids":
+            given = (options.example_inputs or {}).get(main)
+            features = example_features(known) if given is None else {main: given[:1]}
+            example = {**features, "decoder_input_ids": torch.tensor([[known.start_id, 2, 3]]), "use_cache": False}
         reference = Reference(kind="transformers", name=known.name)
         found = Generator(
-            model, example, reference, text(known.text), known.max_length, known.start_id, notes=list(known.notes)
+            model,
+            example,
+            reference,
+            text(known.text),
+            known.max_length,
+            known.start_id,
+            notes=list(known.notes),
+            opening=opening_of(known.module),
         )
     elif options.task and options.example_inputs is not None:
         found = Generator(model, options.example_inputs, Reference(kind="module", name=name), text(Text()))

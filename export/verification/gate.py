@@ -169,8 +169,8 @@ def _from_source(
     pairs = {
         "kind": (task.kind, manifest.kind),
         "vocab_size": (task.text.vocab_size if task.text else 0, manifest.vocab_size),
-        "output or labels": (task.head, manifest.head),
-        "image size": [x and (x.size, x.channels) for x in (task.image, manifest.image)],
+        "output or labels": [x and x.model_dump(exclude={"activation"}) for x in (task.head, manifest.head)],
+        "image size": [x and x.shape for x in (task.image, manifest.image)],
     }
     for name, (theirs, ours) in pairs.items():
         if theirs != ours:

@@ -14,6 +14,7 @@ from mdha.runtime.diagnostics.timing import time_engines
 from mdha.runtime.engine.engine import Engine
 from mdha.runtime.engine.sampler import NonFiniteError
 from mdha.runtime.inputs.arrays import checked, read_inputs
+from mdha.runtime.inputs.sources import Source, ids_of
 from mdha.runtime.loading import open_backend
 from mdha.runtime.parity.cases import Case, array_cases, load_cases
 from mdha.runtime.parity.metrics import logit_divergences, tensor_error
@@ -89,12 +90,13 @@ def _require_comparable(a: Engine, b: Engine) -> None:
             raise InputError(f"the bundles differ in their {name}, so their results cannot be compared; give two alike")
 
 
-def _sequences(a: Engine, b: Engine, inputs: Path | None) -> list[tuple[list[int], list[int] | None]]:
+def _sequences(a: Engine, b: Engine, inputs: Path | None) -> list[tuple[list[int], Source | None]]:
     """Tokens and their source. From a file, an encoder-decoder reads each piece as both."""
     length = min(a.vocabulary.max_length, b.vocabulary.max_length, _PIECE)
     if inputs is None:
         rows = [row for case in load_cases(a.bundle) for row in case.rows]
-        unique = {repr(x): x for x in ((row.tokens[:-1][:length], row.source and row.source[:length]) for row in rows)}
+        cut = [(x.tokens[:-1][:length], (ids_of(x.source) or [])[:length] or x.source) for x in rows]
+        unique = {(str(tokens), str(ids_of(source) or id(source))): (tokens, source) for tokens, source in cut}
         return list(unique.values())[: MAX_USER_TOKENS // length]
     pieces, text = read_sequences(inputs, (a if a.tokenizer else b).vocabulary, length), a.manifest.text
     if text is not None and a.manifest.kind == "encoder_decoder":
@@ -123,7 +125,7 @@ def _batches(a: Engine, b: Engine, inputs: Path | None) -> list[Arrays]:
 
 
 def _generators(
-    engines: list[Engine], sequences: list[tuple[list[int], list[int] | None]], progress: Progress
+    engines: list[Engine], sequences: list[tuple[list[int], Source | None]], progress: Progress
 ) -> tuple[dict[str, Any], np.ndarray]:
     """Also each bundle's loss [tokens, 2] on every token but a sequence's first."""
     rows, losses = list[np.ndarray](), list[np.ndarray]()
@@ -136,7 +138,7 @@ def _generators(
     return _means(rows), np.concatenate(losses)
 
 
-def _logits(engine: Engine, ids: list[int], source: list[int] | None) -> np.ndarray:
+def _logits(engine: Engine, ids: list[int], source: Source | None) -> np.ndarray:
     try:
         return engine.logits(ids, source)
     except NonFiniteError:

@@ -23,7 +23,7 @@ from ..tensor_files import some
 from .repository import ADAPTER, WEIGHTS, Repository, quiet
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
+_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION")
 _UNMERGEABLE = {
     "alora_invocation_tokens": "it acts only after those tokens",
     "arrow_config": "it routes each token among several adapters",
@@ -41,7 +41,9 @@ def base_of(repository: Repository) -> Repository:
         return repository
     settings = repository.fields(ADAPTER)
     if (task := settings.get("task_type")) not in _TASKS:
-        raise InputError(f"the adapter of {repository} is for {task}, not to generate; export it with example_inputs")
+        raise InputError(
+            f"the adapter of {repository} is for {task}; merge it with peft's merge_and_unload, and save that"
+        )
     _config(repository)
     if repository.has("config.json") and repository.has(*WEIGHTS):
         return repository

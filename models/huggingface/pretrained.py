@@ -18,16 +18,28 @@ from ..text import Text
 from .adapters import adapted, base_of, merged
 from .generation import generation_settings
 from .repository import ADAPTER, TRUST, Repository
-from .tokenizer import read_text_settings
+from .tokenizer import read_text_settings, with_response_template
 
-Kind = Literal["causal", "seq2seq", "image_classifier"]
+Kind = Literal["causal", "seq2seq", "sentences", "text_classifier", "token_classifier", "image_classifier", "backbone"]
 
-_AUTO_CLASSES: dict[Kind, str] = {
-    "causal": "AutoModelForCausalLM",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-    "image_classifier": "AutoModelForImageClassification",
+# For each kind, the classes that may load it.
+_AUTO_CLASSES: dict[Kind, tuple[str, ...]] = {
+    "text_classifier": ("AutoModelForSequenceClassification",),
+    "token_classifier": ("AutoModelForTokenClassification",),
+    "image_classifier": ("AutoModelForImageClassification",),
+    "causal": ("AutoModelForCausalLM",),
+    "seq2seq": ("AutoModelForSeq2SeqLM", "AutoModelForSpeechSeq2Seq", "AutoModelForImageTextToText"),
+    "sentences": ("AutoModelForTextEncoding", "AutoModel"),
+    "backbone": ("AutoModel",),
 }
-_OTHER_HEADS = re.compile(r"For(SequenceClassification|TokenClassification|QuestionAnswering|MaskedLM|MultipleChoice)$")
+_HEADS: dict[str, Kind] = {
+    "ForSequenceClassification": "text_classifier",
+    "ForTokenClassification": "token_classifier",
+    "ForImageClassification": "image_classifier",
+}
+_BARE = re.compile(r"(?<!LMHead)(?<!LM)Model$|For(MaskedLM|PreTraining|MaskedImageModeling)$")
+_GENERATES = re.compile(r"CausalLM|LMHead|Generation|Decoder|Lm$")
+IN_PYTHON = "write a function that returns the module and its example_inputs, and export package.module:function"
 # Masks and tables that older versions saved, and a pooler that the head does not read.
 _NO_WEIGHTS = re.compile(r"\.(masked_bias|(attn|attention)\.bias|causal_mask|inv_freq|position_ids)$|\bpooler\.")
 
@@ -49,6 +61,10 @@ class Pretrained:
     unmerged: Any = None
     """The model with its adapter beside the weights, if `module` has one merged into them."""
 
+    @property
+    def generates(self) -> bool:
+        return self.kind in ("causal", "seq2seq")
+
 
 def open_pretrained(
     source: str | os.PathLike[str],
@@ -65,10 +81,10 @@ def open_pretrained(
     repository = Repository.of(source, trust_remote_code)
     base = weights_of(repository)
     config = read_config(base)
-    kind = _kind(config, base)
+    kind, auto = _kind(config, base, repository)
     if admit:
-        admit(_skeleton(base, config, kind))
-    module, notes = _module(base, config, kind)
+        admit(_skeleton(base, config, auto))
+    module, notes = _module(base, config, auto, pooler_is_optional=kind in ("sentences", "backbone"))
     if base is not repository and repository.has("generation_config.json"):
         from transformers import GenerationConfig
 
@@ -76,8 +92,8 @@ def open_pretrained(
     unmerged = None
     if repository.has(ADAPTER):
         module, unmerged = merged(adapted(module, repository), f"the adapter of {repository}")
-    if kind == "image_classifier":
-        processed = repository if repository.has("preprocessor_config.json") else base
+    if kind not in ("causal", "seq2seq"):
+        processed = repository if repository.has("preprocessor_config.json", "tokenizer_config.json") else base
         return Pretrained(module, kind, _name(module), Text(), None, None, None, notes, processed, unmerged)
 
     try:
@@ -91,12 +107,11 @@ def open_pretrained(
 
 def weights_of(repository: Repository) -> Repository:
     """Where the model's weights are, unless its files show that they are not all that it is."""
-    base = repository if repository.has("modules.json") else base_of(repository)
-    if base.has("modules.json"):
+    if not repository.has("config.json", ADAPTER) and repository.has("modules.json"):
         raise InputError(
-            f"{base} is a sentence-transformers model (it has modules.json), which embeds or scores texts and does "
-            "not generate; export the module with example_inputs"
+            f"{repository} has no transformer at its top level; load it with sentence-transformers, and save it again"
         )
+    base = base_of(repository)
     if base.trust_remote_code and base.has("custom_generate/generate.py"):
         raise InputError(f"{base} generates with its own code, custom_generate/generate.py; move that folder away")
     return base
@@ -125,6 +140,7 @@ def _language_model(module: Any, kind: Kind, text: Text, notes: tuple[str, ...],
     ends = dict.fromkeys([*_ids(module, "eos_token_id"), *text.eos_ids])
     settings, idle = generation_settings(module.generation_config, str(repository or "the model"))
     text = replace(text, eos_ids=tuple(x for x in ends if 0 <= x < size), generation=text.generation | settings)
+    text = with_response_template(text, module.config)
     start = None
     if kind == "seq2seq":
         start = next(iter(_ids(module, "decoder_start_token_id") or _ids(module, "bos_token_id")), None)
@@ -133,6 +149,7 @@ def _language_model(module: Any, kind: Kind, text: Text, notes: tuple[str, ...],
                 f"{repository or 'the model'} names no first target token; set decoder_start_token_id in its config"
             )
     longest = getattr(decoder, "max_position_embeddings", None) or getattr(decoder, "max_seq_len", None)
+    longest = longest or getattr(decoder, "max_target_positions", None)
     longest = longest if longest and longest > 0 else None
     return Pretrained(module, kind, _name(module), text, size, start, longest, (*notes, *idle), repository)
 
@@ -158,34 +175,47 @@ def _refuse_quantized(config: Any, source: str) -> None:
             )
 
 
-def _kind(config: Any, repository: Repository) -> Kind:
+def _kind(config: Any, base: Repository, repository: Repository) -> tuple[Kind, str]:
+    """And the name of the class that loads it. The class that it was saved from comes first."""
     import transformers
 
-    if other := next(filter(_OTHER_HEADS.search, config.architectures or ()), None):
-        raise InputError(f"{repository} is a {other}, which does not generate; export the module with example_inputs")
-    if getattr(config, "is_causal", True) is False and not config.is_encoder_decoder:
-        raise InputError(f"{repository} has is_causal: false, so its tokens see later ones and it cannot generate")
+    saved = str(next(iter(config.architectures or ()), ""))
+    headed = [kind for ending, kind in _HEADS.items() if ending in saved]
+    sees_ahead = getattr(config, "is_causal", True) is False or getattr(config, "is_decoder", True) is False
     kinds: list[Kind] = ["seq2seq"] if config.is_encoder_decoder else ["causal", "image_classifier"]
+    if saved.endswith(("Backbone", "VisionModelWithProjection")) and hasattr(transformers, saved):
+        return "backbone", saved
+    if headed or repository.has("modules.json") or saved.endswith("EncoderModel"):
+        kinds = headed or ["sentences"]
+    elif not saved and not config.is_encoder_decoder:
+        kinds = ["backbone"] if sees_ahead else [*kinds, "backbone"]
+    elif _BARE.search(saved) and not config.is_encoder_decoder:
+        tied = getattr(config, "tie_word_embeddings", False)  # Then a decoder that was saved without its head has one.
+        kinds = [*["causal"] * (tied and not sees_ahead and saved.endswith("Model")), "backbone"]  # type: ignore[list-item]
+    elif re.search("For|Encoder$", saved) and not _GENERATES.search(saved):
+        raise InputError(f"{repository} is a {saved}, which is no task that mdha knows by name; {IN_PYTHON}")
+    elif getattr(config, "is_causal", True) is False and not config.is_encoder_decoder:
+        raise InputError(f"{base} has is_causal: false, so its tokens see later ones and it cannot generate")
     for kind in kinds:
-        auto = _AUTO_CLASSES[kind]
-        if auto in getattr(config, "auto_map", {}) or type(config) in getattr(transformers, auto)._model_mapping:
-            return kind
-    raise InputError(
-        f"model_type {config.model_type!r} is no causal or sequence-to-sequence language model and no image "
-        "classifier; export the module with example_inputs"
-    )
+        for auto in _AUTO_CLASSES[kind]:
+            if auto in getattr(config, "auto_map", {}) or type(config) in getattr(transformers, auto)._model_mapping:
+                reads_text = hasattr(config, "vocab_size") and not hasattr(config, "image_size")
+                return "sentences" if kind == "backbone" and reads_text else kind, auto
+    raise InputError(f"transformers has no class that loads model_type {config.model_type!r} for its task; {IN_PYTHON}")
 
 
-def _skeleton(repository: Repository, config: Any, kind: Kind) -> Any:
+def _skeleton(repository: Repository, config: Any, auto: str) -> Any:
     import transformers
 
     with repository.reading("model"), torch.device("meta"):
-        return getattr(transformers, _AUTO_CLASSES[kind]).from_config(
+        if not auto.startswith("Auto"):
+            return getattr(transformers, auto)(copy.deepcopy(config))
+        return getattr(transformers, auto).from_config(
             copy.deepcopy(config), attn_implementation="eager", trust_remote_code=repository.trust_remote_code
         )
 
 
-def _module(repository: Repository, config: Any, kind: Kind) -> tuple[Any, tuple[str, ...]]:
+def _module(repository: Repository, config: Any, auto: str, pooler_is_optional: bool) -> tuple[Any, tuple[str, ...]]:
     import transformers
 
     # transformers' default attention leaves a soft cap out. None overrides a GPU kernel that the config may name.
@@ -193,7 +223,7 @@ def _module(repository: Repository, config: Any, kind: Kind) -> tuple[Any, tuple
     with spilling_parameters():
         module, loaded = repository.load(
             "model",
-            getattr(transformers, _AUTO_CLASSES[kind]),
+            getattr(transformers, auto),
             dtype=torch.float32,
             attn_implementation="eager" if capped else None,
             use_kernels=False,
@@ -203,11 +233,14 @@ def _module(repository: Repository, config: Any, kind: Kind) -> tuple[Any, tuple
         )
     name = type(module).__name__
     # Without trust, transformers puts its own class in the place of custom code for the same model_type.
-    custom = None if repository.trust_remote_code else getattr(config, "auto_map", {}).get(_AUTO_CLASSES[kind])
+    custom = None if repository.trust_remote_code else getattr(config, "auto_map", {}).get(auto)
     if custom and custom.rpartition(".")[2] != name:
         raise InputError(f"{repository} is a {custom}, which is custom code; {TRUST}")
     remedy = TRUST if custom else "its config and weights do not belong together"
-    if missing := sorted(loaded["missing_keys"]):
+    missing = sorted(loaded["missing_keys"])
+    if pooler_is_optional and missing and all(key.startswith("pooler.") for key in missing):
+        module.pooler, missing = None, []
+    if missing:
         raise InputError(f"{repository} has no weights for {some(missing)}, which {name} needs; {remedy}")
     for key, stored, wanted in sorted(loaded["mismatched_keys"]):
         raise InputError(f"{repository}: {key} has shape {list(stored)}, but the config needs {list(wanted)}; {remedy}")

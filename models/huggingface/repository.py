@@ -21,9 +21,10 @@ WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.b
 _SETTINGS = (
     *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json", ADAPTER),
     *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.json", *WEIGHTS[1::2]),
+    *("chat_template.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *WEIGHTS[1::2],
 )
-_TEXTS = (*_SETTINGS, "vocab.json", "merges.txt", "vocab.txt", "chat_template.jinja")
+_TEXTS = (*_SETTINGS, "modules.json", "vocab.json", "merges.txt", "vocab.txt", "chat_template.jinja")
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
@@ -66,6 +67,11 @@ class Repository:
 
     def __str__(self) -> str:
         return self.name if self.revision == "main" else f"{self.name}@{self.revision}"
+
+    @property
+    def place(self) -> str:
+        """For a library that reads the whole of it, with any adapter."""
+        return self.name if self.has(ADAPTER) else self._plain
 
     def load(self, what: str, auto_class: Any, **options: Any) -> Any:
         """Always without an adapter, which transformers would otherwise add by itself."""

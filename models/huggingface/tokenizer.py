@@ -1,8 +1,10 @@
 """A transformers tokenizer as the text settings of a bundle."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 from tokenizers import models
@@ -99,6 +101,11 @@ def _converted(tokenizer: Any) -> Text | None:
         not isinstance(core.model, models.BPE)
         or getattr(tokenizer, "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", False)
     )
+    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
+    extras = {
+        "tool_template": named.get("tool_use"),
+        "response_template": getattr(tokenizer, "response_template", None),
+    }
     return Text(
         core,
         _default(tokenizer.chat_template),
@@ -106,7 +113,29 @@ def _converted(tokenizer: Any) -> Text | None:
         _end(tokenizer),
         generation={"clean_up_tokenization_spaces": True} if cleans else {},
         original=tokenizer,
+        chat_extras={name: value for name, value in extras.items() if value},
     )
+
+
+def with_response_template(text: Text, config: Any) -> Text:
+    """One of transformers' for a tokenizer that has none, if it reads a call as the chat template writes it."""
+    if not text.template or "response_template" in text.chat_extras or "tool" not in text.template:
+        return text
+    from transformers.cli.serving.utils import get_response_template
+    from transformers.utils.chat_parsing import parse_response
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    call, asking = {"name": "probe", "arguments": {"key": "b"}}, {"role": "user", "content": "a"}
+    chat = [asking, {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}]
+    for family in (config, SimpleNamespace(model_type="qwen3_5")):  # The second's form has spread to others.
+        with suppress(Exception), quiet():  # A template is a program, and can fail in any way.
+            known = deepcopy(get_response_template(None, family)) or {}
+            (written,), _ = render_jinja_template([chat], chat_template=text.template, **text.special_tokens)
+            if parse_response("", known, prefix=written)["tool_calls"][0]["function"] == call:
+                fields = known["fields"].items()
+                known["fields"] = {name: x for name, x in fields if x.get("open", "").strip() in text.template}
+                return replace(text, chat_extras=text.chat_extras | {"response_template": known})
+    return text
 
 
 def _end(tokenizer: Any) -> tuple[int, ...]:
