@@ -13,7 +13,7 @@ demo: $(VENV)/.base
 	$(BIN)/mdha generate build/demo --prompt "The return statement" --max-tokens 240 --temperature 0.6 --seed 1
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -36,7 +36,8 @@ def test_the_runtime_group_is_the_dependencies_without_the_tracing_ones():
         "onnxscript",
         "sympy",
         "safetensors",
-        "transformers",
+        "sentence-transformers",
+        "psutil",
         "sentencepiece",
         "peft",
     }

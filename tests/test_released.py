@@ -12,7 +12,7 @@ from mdha.runtime.diagnostics.describe import describe_bundle
 
 RELEASED = Path(__file__).parent / "released"
 BUNDLES = {str(file.parent.relative_to(RELEASED)): file.parent for file in sorted(RELEASED.rglob("manifest.json"))}
-WITHOUT_CONVOLUTIONS = {"format-3-kinds/checked-fp32", "format-3-kinds/settings-int4"}
+CHECKED = {"conv": ("conv state", "fused convolutions"), "recurrent": ("recurrent state", "fused recurrences")}
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "cpu with stock kernels"])
@@ -23,10 +23,10 @@ def test_it_verifies_against_its_cases_on_the_tuned_kernels(name, kernels, prepa
     with load(path, "cpu", threads=1) as model:
         backend = model.engine.backend
     compared = {found.metric for found in report.measurements}
-    if stored["state"]:
-        assert "K/V" in compared and "fused attentions" in backend.rewrites
-    if stored["state"] and name not in WITHOUT_CONVOLUTIONS:
-        assert "conv state" in compared and "fused convolutions" in backend.rewrites
+    for spec in backend.manifest.state:
+        metric, rewrite = CHECKED.get(spec.role, ("K/V", "fused attentions"))
+        only_packed = "hybrid" in name and spec.role != "conv"  # onnxruntime fuses no sinks and no recurrences.
+        assert metric in compared and (rewrite in backend.rewrites or (only_packed and kernels != "cpu"))
     if stored["precision"] in ("int8", "int4"):
         assert backend.quantises_activations
     described = describe_bundle(path)

@@ -75,7 +75,9 @@ def test_a_loss_that_rose_clearly_is_a_fault_though_it_beats_guessing():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_keeps_its_steps(cli, trained, monkeypatch, number):
     earlier = signal.signal(number, lambda *_: None)  # A background job starts with SIGINT ignored.
-    monkeypatch.setattr("mdha.cli.terminal.say", lambda _: signal.raise_signal(number))
+    monkeypatch.setattr(
+        "mdha.cli.progress._Stage.update", lambda _, __, done, total: done > 1 and signal.raise_signal(number)
+    )
     try:
         printed = cli(*TRAIN, "--from", "model", "-o", "model", "--steps", 20, code=130)
     finally:

@@ -30,10 +30,11 @@ def test_language_models_give_the_same_greedy_tokens(name, tmp_path):
     if tokenizer.chat_template:
         from mdha._files import read_json
         from mdha.runtime.text.chat_template import render_chat
+        from mdha.runtime.text.conversation import Conversation
 
         turn = {"role": "user", "content": "Hello"}
         rendered = tokenizer.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
-        assert render_chat(read_json(tmp_path / "b" / "chat.json"), [turn]) == rendered
+        assert render_chat(read_json(tmp_path / "b" / "chat.json"), Conversation.of([turn])) == rendered
 
 
 def test_vit_gives_the_same_top_five_for_an_image_file(tmp_path):

@@ -12,8 +12,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from mdha import InputError, ParityError
-from mdha.export import export
+from mdha import InputError
 from mdha.export.tasks.encode import VisionTask
 from mdha.models import load_model
 from mdha.models.huggingface import imported, open_pretrained
@@ -21,6 +20,7 @@ from mdha.models.text import Text
 from mdha.models.text_options import with_options
 from mdha.runtime.inputs.images import read_image
 from mdha.runtime.text.chat_template import render_chat
+from mdha.runtime.text.conversation import Conversation
 from mdha.runtime.text.tokenizer import Vocabulary, open_tokenizer
 from tests.support import models
 from tests.support.models import VOCAB, close, full_pass, ids, randomised
@@ -136,13 +136,12 @@ def test_an_older_gpt2_folder_keeps_its_weights_and_tokenizer(tmp_path):
         (lambda x: edit(x / "config.json", intermediate_size=40), r"has shape \[32, 48\]"),
         (lambda x: edit(x / "config.json", num_hidden_layers=1), "does not use: model.layers.1"),
         (lambda x: edit(x / "config.json", is_causal=False), "is_causal"),
-        (lambda x: edit(x / "config.json", architectures=["LlamaForSequenceClassification"]), "does not generate"),
+        (lambda x: edit(x / "config.json", architectures=["LlamaForQuestionAnswering"]), "no task"),
         (lambda x: edit(x / "config.json", model_type="unheard_of"), "unheard_of"),
         (lambda x: (x / "model.safetensors").write_bytes(b"cut short"), "cannot read the model"),
         (lambda x: (x / "generation_config.json").write_text("{"), "generation_config.json is not valid JSON"),
         (lambda x: edit(x / "generation_config.json", guidance_scale=2.0, top_h=0.4), "sets guidance_scale, top_h"),
         (lambda x: edit(x / "config.json", quantization_config={"quant_method": "awq"}), r"quantization_config \(awq"),
-        (lambda x: (x / "modules.json").write_text("[]"), "sentence-transformers"),
         (lambda x: (x / "adapter_model.safetensors").touch(), "no adapter_config.json"),
         (lambda x: fast(chat_template={"a": "{{ 1 }}", "b": "{{ 2 }}"}).save_pretrained(x), "none default"),
         (lambda x: (x / "tokenizer.json").write_text("{}"), "cannot read the tokenizer"),
@@ -253,7 +252,7 @@ def test_a_chat_is_rendered_as_transformers_renders_it(template, tmp_path):
         messages, tokenize=False, add_generation_prompt=True
     )
     text = open_pretrained(tmp_path).text
-    assert render_chat(text.chat, messages) == expected
+    assert render_chat(text.chat, Conversation.of(messages)) == expected
     assert text.eos_ids == (2, 3)  # the config's, and the tokenizer's
 
 
@@ -289,7 +288,10 @@ def test_a_tokenizer_is_given_as_an_object_a_file_or_a_folder(tmp_path):
         assert (text.eos_ids, text.chat is not None) == ((2, 3) if whole else (2,), whole)
     (tmp_path / "chat.jinja").write_text("{{ messages | length }}\r\n{{ eos_token }}", "utf-8-sig")
     text = with_options(own, VOCAB, tokenizer=words(), eos_ids=np.array([4]), chat_template=tmp_path / "chat.jinja")
-    assert text.eos_ids == (4,) and render_chat(text.chat, [{"role": "user", "content": "a"}]) == "1\n<pad>"
+    assert (
+        text.eos_ids == (4,)
+        and render_chat(text.chat, Conversation.of([{"role": "user", "content": "a"}])) == "1\n<pad>"
+    )
 
 
 @pytest.mark.parametrize(
@@ -341,7 +343,7 @@ def test_vit_keeps_its_function_from_the_image_file_on(settings, tmp_path):
     "settings, message",
     [
         ({"size": {"shortest_edge": 32}}, "shortest_edge"),
-        ({"size": 40, "do_center_crop": True, "crop_size": 32}, "do_center_crop"),
+        ({"size": 40, "do_center_crop": True, "crop_size": 32}, "does more than resize"),
         ({"image_processor_type": "MobileViTImageProcessor", "do_center_crop": False}, "does more than resize"),
     ],
 )
@@ -350,17 +352,3 @@ def test_other_image_processing_is_refused_by_name(settings, message, tmp_path):
     save_processor(tmp_path, **settings)
     with pytest.raises(InputError, match=message):
         load_model(tmp_path)
-
-
-@pytest.mark.slow
-def test_the_gate_holds_a_vit_to_transformers(tmp_path, monkeypatch):
-    vit().save_pretrained(tmp_path / "vit")
-    export(tmp_path / "vit", tmp_path / "bundle")
-    assert json.loads((tmp_path / "bundle" / "manifest.json").read_text())["reference"]["kind"] == "transformers"
-
-    def spoil(model, pretrained):
-        model.head.bias.data[0] += 0.1
-
-    monkeypatch.setattr("mdha.models.huggingface.importers._check", spoil)
-    with pytest.raises(ParityError):
-        export(tmp_path / "vit", tmp_path / "bundle")

@@ -73,6 +73,13 @@ def in_log_space(x):
     return (decays + (F.pad(x, (0, 0, 1, 0)) - decays).logcumsumexp(1))[:, 1:] + x.cummax(1).values
 
 
+def by_index(x, cell):
+    rows, state, results = x.unbind(axis=1), None, []
+    for index in range(len(rows)):
+        results.append(state := cell(rows[index], state))
+    return torch.stack(results, axis=1)
+
+
 def keyed(function):
     return Apply(function, nn.Linear(WIDTH, 4), nn.Linear(WIDTH, 4))
 
@@ -84,6 +91,7 @@ LOOPS = {
     "running mean": lambda: Apply(running_mean),
     "zipped": lambda: Apply(zipped, nn.Linear(WIDTH, WIDTH)),
     "LSTMCell": lambda: Apply(with_a_cell, nn.LSTMCell(WIDTH, WIDTH), (1, WIDTH)),
+    "GRUCell": lambda: Apply(by_index, nn.GRUCell(WIDTH, WIDTH)),
     "LSTM": lambda: Apply(lambda x, rnn: rnn(x)[0], nn.LSTM(WIDTH, 2 * WIDTH, 3, batch_first=True, proj_size=WIDTH)),
     "GRU": lambda: Apply(lambda x, rnn: rnn(x.transpose(0, 1))[0].transpose(0, 1), nn.GRU(WIDTH, WIDTH, bias=False)),
     "RNN": lambda: Apply(lambda x, rnn: rnn(x)[0], nn.RNN(WIDTH, WIDTH, batch_first=True)),

@@ -75,7 +75,7 @@ def test_a_row_never_depends_on_its_neighbours(reduced, prepare, precision, back
         for other in (1, 2):
             slots = [pool.acquire(), pool.acquire()]
             pool.step(slots, [ids(5), ids(9, other)])
-            for state in pool.buffers.convolutions:  # The neighbour's activations become huge.
+            for state in pool.buffers.whole:  # The neighbour's activations become huge.
                 view = state.used(slots[1])
                 pool.backend.memory.upload(view, np.full(view.size // 4, 100.0**other, np.float32))
             results.append(pool.step(slots, [[3], [other]])[0]["logits"][0])

@@ -78,7 +78,7 @@ def test_a_padded_row_equals_the_row_alone(family, name):
         ({"tokens": [[0.5]]}, "int64"),
         ({"tokens": [[1] * 49]}, "1 to 48"),
         ({"tokens": [[1]], "padding_mask": [[True, False]]}, "another input"),
-        ({"ids": [[1]]}, "takes tokens"),
+        ({"ids": [[1]]}, "takes text, or tokens"),
     ],
 )
 def test_bad_arrays_are_refused(family, arrays, message):

@@ -16,6 +16,7 @@ from mdha.models.text import Text
 from mdha.models.text_options import with_options
 from mdha.runtime.bundle.manifest import TextSettings
 from mdha.runtime.text.chat_template import render_chat
+from mdha.runtime.text.conversation import Conversation
 from tests.models.test_huggingface import WORDS, fast, llama, words
 from tests.support.tokenizers import merged_bytes, pieces
 
@@ -47,7 +48,7 @@ def test_a_message_keeps_its_text_however_the_template_reads_it(body):
     text = text_settings(chatty(TURNS.replace("BODY", body)))
     assert check(text) == ["5 texts and 4 chats give transformers' ids"]
     messages = [{"role": "system", "content": "x"}, {"role": "user", "content": [{"type": "text", "text": "y"}]}]
-    assert render_chat(text.chat, messages) == "system: x<|end|>user: y<|end|>a:"
+    assert render_chat(text.chat, Conversation.of(messages)) == "system: x<|end|>user: y<|end|>a:"
 
 
 def test_other_ids_than_transformers_fail_the_gate(monkeypatch):
@@ -167,4 +168,4 @@ def test_a_templates_first_token_is_the_tokenizers_or_is_asked_for():
         with_options(Text(), 99, tokenizer=core, **options)
     core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     text = with_options(Text(), 99, tokenizer=core, **options)
-    assert render_chat(text.chat, [{"role": "user", "content": "a"}]) == "<s>user: a<|end|>a:"
+    assert render_chat(text.chat, Conversation.of([{"role": "user", "content": "a"}])) == "<s>user: a<|end|>a:"

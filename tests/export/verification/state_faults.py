@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mdha.runtime.state.buffers import StateBuffer
+from mdha.runtime.state.buffers import WholeState
 from mdha.runtime.state.pool import Pool
 from mdha.runtime.state.step_inputs import StepInputs
 from tests.export.verification.faults import fault
@@ -26,7 +26,7 @@ def convolution_state_never_kept(monkeypatch):
 
     def faulty(self, feed, rejected=0):
         commit(self, feed, rejected)
-        for state in self.buffers.convolutions:
+        for state in self.buffers.whole:
             self.backend.memory.copy(state.used(feed.slot), state.initial())
 
     monkeypatch.setattr(Pool, "commit", faulty)
@@ -35,7 +35,7 @@ def convolution_state_never_kept(monkeypatch):
 @fault(0, "convolution", STATE_FAULTS)
 def slot_not_cleared(monkeypatch):
     """A new sequence starts from what was left in the first slot."""
-    monkeypatch.setattr(StateBuffer, "initial", lambda self: self.rows(0, 0))
+    monkeypatch.setattr(WholeState, "initial", lambda self: self.rows(0, 0))
 
 
 @fault(0, "convolution", STATE_FAULTS)

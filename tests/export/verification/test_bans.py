@@ -36,7 +36,7 @@ def passes(case, record, theirs, ours, precision="fp32"):
 
     case.expected = {}
     backend = SimpleNamespace(name="", simulated=False, quantises_activations=False)
-    backend.manifest = SimpleNamespace(state=[], stages=[], reference=SimpleNamespace(logits_only=False))
+    backend.manifest = SimpleNamespace(state=[], stages=[], routes=[], reference=SimpleNamespace(logits_only=False))
     with np.errstate(all="ignore"):
         case.expected["source"] = results(theirs)
         comparison = Comparison(backend, [case], [results(ours)], tolerances_for(precision, {}))

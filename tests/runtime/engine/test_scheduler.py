@@ -107,7 +107,7 @@ def test_a_nan_row_fails_alone_and_is_never_cached(long, on_backend):
     scheduler = model.engine.scheduler
     (healthy, _), (spoilt, updates) = submit(model, ids(4), 8), submit(model, ids(5, 1), 2)
     scheduler.tick()
-    (state,) = scheduler.pool.buffers.convolutions
+    (state,) = scheduler.pool.buffers.whole
     view = state.used(scheduler.running[spoilt].slot)
     scheduler.pool.backend.memory.upload(view, np.full(view.size // 4, np.nan, np.float32))
     drain(model)
@@ -179,7 +179,7 @@ def test_prompts_decode_rows_and_drafts_share_one_call(long, monkeypatch):
         model.engine.tick()
         requests += [submit(model, ids(length), 9)[0] for length in (20, 30)]
         run = backend.run_packed
-        monkeypatch.setattr(backend, "run_packed", lambda rows, state: calls.append(rows) or run(rows, state))
+        monkeypatch.setattr(backend, "run_packed", lambda rows, *rest: calls.append(rows) or run(rows, *rest))
         model.engine.tick()
         assert [[len(row.tokens) for row in rows] for rows in calls] == [[4, 1, 20, 30]]
         drain(model)

@@ -81,7 +81,7 @@ def test_a_copy_that_the_device_loses(released, failing_cases, monkeypatch, meth
     real = getattr(Pool, method)
 
     def lossy(pool, *arguments):
-        memory, size = pool.backend.memory, pool.buffers.convolutions[0].initial().size
+        memory, size = pool.backend.memory, pool.buffers.whole[0].initial().size
         with monkeypatch.context() as patch:
             copy = memory.copy
             patch.setattr(memory, "copy", lambda to, source: source.size == size or copy(to, source))

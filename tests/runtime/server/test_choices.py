@@ -11,6 +11,7 @@ from mdha.runtime.engine.request import Request
 from mdha.runtime.engine.settings import SamplingParams
 from mdha.runtime.server.choices import Choice
 from mdha.runtime.text.detokenizer import TextStream
+from mdha.runtime.text.replies import ReplyReader
 from mdha.runtime.text.spelling import Spelling
 from tests.support.tokenizers import merged_bytes, pieces, word_pieces
 
@@ -21,7 +22,7 @@ def rendered(tokenizer, prompt, rows, chat, **options):
     request = Request(prompt, None, params, len(rows), frozenset(), text, updates.append)
     for row in rows:
         request.accept(*request.choose(row[None]))
-    return Choice(0, request, Spelling(tokenizer), chat).render(updates, False)
+    return Choice(0, request, Spelling(tokenizer), ReplyReader() if chat else None).render(updates, False)
 
 
 def choosing(tokenizer, ids):

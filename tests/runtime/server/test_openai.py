@@ -8,6 +8,7 @@ import pytest
 from mdha import InputError
 from mdha.runtime import load
 from mdha.runtime.text.chat_template import render_chat
+from mdha.runtime.text.conversation import Conversation
 from tests.runtime.server.conftest import metric, serving
 from tests.support import models
 from tests.support.models import close, ids
@@ -90,7 +91,7 @@ def test_chat_uses_the_bundles_template(server, local):
 )
 def test_a_template_stays_in_its_sandbox(template):
     with pytest.raises(InputError, match="refused"):
-        render_chat({"template": template}, [{"role": "user", "content": "a"}])
+        render_chat({"template": template}, Conversation.of([{"role": "user", "content": "a"}]))
 
 
 def test_embeddings_of_more_inputs_than_a_batch(server, embedder):
@@ -134,7 +135,7 @@ def test_fields_that_cannot_change_the_answer_are_accepted(server):
         streamed = stream.until_done().current_completion_snapshot.choices[0].message
     turns = [reply, streamed.model_dump(), {"role": "assistant", "content": reply.content}]
     assert len({create(messages=[*ask, turn, *ask], **options).choices[0].message.content for turn in turns}) == 1
-    for changing in ({"modalities": ["audio"]}, {"tool_choice": "required"}, {"reasoning_effort": "high"}):
+    for changing in ({"modalities": ["audio"]}, {"reasoning_effort": "high"}):
         with pytest.raises(openai.BadRequestError, match="does not support"):
             create(messages=ask, **options, **changing)
 
@@ -155,7 +156,7 @@ def test_an_overlong_prompt_has_the_code_and_words_that_clients_look_for(server,
 
 
 def test_a_list_of_inputs_has_limits_as_a_whole(server, monkeypatch):
-    monkeypatch.setattr("mdha.runtime.server.openai._MOST_TOKENS", 20)
+    monkeypatch.setattr("mdha.runtime.server.limits.MOST_TOKENS", 20)
     assert server.client.completions.create(model="chat", prompt="a" * 30, max_tokens=1).choices
     for prompts, what in ((["a" * 15] * 2, "tokens"), (["a"] * 2049, "inputs"), (["a" * 1_100_000] * 2, "characters")):
         with pytest.raises(openai.BadRequestError, match=f"{what}; send several"):

@@ -11,7 +11,7 @@ import pytest
 from mdha import BackendError, InputError
 from mdha.plugins import native
 from mdha.runtime import Model, load
-from mdha.runtime.backends.memory import HostMemory
+from mdha.runtime.backends.memory import HostMemory, View
 from mdha.runtime.backends.onnx import CanonicalBackend
 from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.loading import open_backend
@@ -69,7 +69,13 @@ def test_a_reused_slot_inherits_nothing(tiny, on_backend):
     pool, long = model.engine.pool, model.sequence()
     long.feed(ids(20))
     for state in pool.buffers.all:
-        for view in (state.slots(1, 1, plane) for plane in range(state.planes)):
+        for plane in range(state.planes):
+            view = View(
+                state.buffer,
+                state._at(1, plane),
+                (len(state.specs), 1, state.slot_bytes),
+                (state._pitch, state.slot_bytes),
+            )
             pool.backend.memory.upload(view, np.full(view.size, 0xFF, np.uint8))  # NaN in any type
     with model.sequence() as short:
         together = pool.step([long._slot, short._slot], [[1], [2]])
@@ -209,7 +215,7 @@ def test_a_cache_type_that_cannot_be_had_is_refused(tiny, prepare, asked, messag
 def test_the_cache_has_the_type_that_was_asked_for(tiny, int8, asked, size):
     path = RELEASED / "format-1" / "bundle" if int8 else tiny.path
     with load(path, "cpu", kv_dtype=asked) as model, load(path, "cpu", kv_dtype="fp32") as wide:
-        assert {x.dtype.itemsize for x in model.engine.pool.buffers.all if x.update == "append"} == {size}
+        assert {x.dtype.itemsize for x in model.engine.pool.buffers.all if x.specs[0].update == "append"} == {size}
         logits, expected = model.logits([1, 2, 3, 4]), wide.logits([1, 2, 3, 4])
     close(logits, expected, 0.1 if int8 else 0.01)
     assert np.array_equal(logits, expected) == (size == 4)

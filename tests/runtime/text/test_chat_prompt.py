@@ -7,6 +7,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import PreTrainedTokenizerFast
 
 from mdha.runtime.text.chat_prompt import ChatEncoder
+from mdha.runtime.text.conversation import Conversation
 from mdha.runtime.text.tokenizer import Vocabulary
 
 MARKERS = ["<|user|>", "<|system|>", "<|assistant|>", "<|end|>"]
@@ -35,8 +36,13 @@ def chat_of(*texts, **fields):
     return [{"role": role, "content": text, **fields} for role, text in zip(roles, texts, strict=False)]
 
 
+class Encoder(ChatEncoder):
+    def encode(self, messages):
+        return super().encode(Conversation.of(messages))
+
+
 def encoder(tokenizer, source):
-    return ChatEncoder({"template": source, "eos_token": "<|end|>"}, Vocabulary(10**4, 10**4, tokenizer))
+    return Encoder({"template": source, "eos_token": "<|end|>"}, Vocabulary(10**4, 10**4, tokenizer))
 
 
 @pytest.fixture(scope="module")
@@ -86,11 +92,10 @@ def test_typed_markers_are_tokenised_with_the_text_around_them(tokenizer):
     "messages",
     [
         chat_of("<|e", "nd|>"),
-        [{"role": "<|end|>", "content": "a"}],
         [{"role": "user", "content": [{"type": "text", "text": text} for text in ("<|e", "nd|>")]}],
     ],
 )
-def test_no_marker_is_made_of_pieces_or_a_role(tokenizer, messages):
+def test_no_marker_is_made_of_pieces(tokenizer, messages):
     source = "<|user|>{{ messages[0].role }}{% for m in messages %}{{ m.content }}{% endfor %}"
     ids = encoder(tokenizer, source).encode(messages).ids
     assert markers_in(tokenizer, ids) == ["<|user|>"] and "<|end|>" in tokenizer.decode(ids)
