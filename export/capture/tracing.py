@@ -191,6 +191,8 @@ def reported() -> Iterator[None]:
 
 
 _CAUSES = {
+    "setStorage: sizes": "it indexes by a tensor that the tokens decide, as a loop over the chosen experts alone does; "
+    "loop over range(experts)",
     r"\.numpy\(\)|__array__": "it hands a tensor to NumPy, where no trace can follow; compute that with torch",
     "DataDependent|[Uu]nbacked|DynamicOutputShape": (
         "a size or a branch depends on a tensor's values; compute that with a mask or torch.where instead"

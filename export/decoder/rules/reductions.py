@@ -25,7 +25,9 @@ def over(
     size = rank(values[0])
     dims = sorted(dim % size for dim in ([dims] if isinstance(dims, int) else dims or range(size)))
     if any(isinstance(x, TimeTensor) and x.axis_at(dim) for x in values for dim in dims):
-        raise Refusal(f"{what} over time, so each result depends on later tokens")
+        picks = what in ("ranks", "scatters")  # Sparse attention and sorted experts do so, and may be causal.
+        why = "which no rule can show to be causal" if picks else "so each result depends on later tokens"
+        raise Refusal(f"{what} over time, {why}")
     last = list(range(size - len(dims), size))
 
     def arranged(*cells: Cells) -> Any:
