@@ -185,7 +185,8 @@ class Trial:
     def _loss(self, expected: list[np.ndarray], outputs: Iterator[np.ndarray], brief: bool) -> Loss:
         means, errors = list[float](), list[float]()
         for theirs, ours in zip(expected, outputs, strict=True):
-            means.extend(logit_divergences(theirs, ours) if self._distributions else [squared_error(theirs, ours)])
+            rows = (x.reshape(-1, x.shape[-1]) for x in (theirs, ours))  # A classifier of tokens has one more axis.
+            means.extend(logit_divergences(*rows) if self._distributions else [squared_error(theirs, ours)])
             errors.extend(logit_errors(theirs, ours) if self._generates else [tensor_error(theirs, ours)])
         if not means:
             return Loss(0.0, 0.0)

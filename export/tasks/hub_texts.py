@@ -70,9 +70,9 @@ class HubTextTask(ModuleTask):
             self._settings.truncation = tokenizer.truncation_side
         self._use(Vocabulary(size, length, self._core))
         self._raw, self._max_batch = dict[int, list[_Raw]](), max_batch
-        rows = [self._filler(min(n, length)) for n in (9, 5)]
+        rows = [self._filler(min(n, length)) for n in (9, 5, 2)]
         self._settings.padded = self._ignores_padding(rows)
-        example = self._tensors(rows if self._settings.padded else rows[:1] * 2)
+        example = self._tensors(rows[:2] if self._settings.padded else rows[:1] * 2)
         super().__init__(
             model.module.eval(), example, {x: {0: "batch", 1: "length"} for x in example}, length, max_batch
         )
@@ -116,8 +116,8 @@ class HubTextTask(ModuleTask):
 
     def _ignores_padding(self, rows: list[Encoded]) -> bool:
         with suppress(Exception):  # The trace says why a module fails.
-            alone, padded = self._forward(rows[1:])[0], self._forward(rows)[1]
-            return tensor_error(alone, padded[: len(alone)]) <= _ROUNDING
+            pairs = zip((self._forward([row])[0] for row in rows), self._forward(rows), strict=True)
+            return all(tensor_error(alone, padded[: len(alone)]) <= _ROUNDING for alone, padded in pairs)
         return True
 
     def check_text(self) -> None:

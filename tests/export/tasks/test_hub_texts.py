@@ -197,3 +197,11 @@ def test_what_cannot_be_followed_is_refused_by_name(auto, spoil, message, tmp_pa
     spoil(tmp_path / "source")
     with pytest.raises(InputError, match=message):
         export(tmp_path / "source", tmp_path / "bundle")
+
+
+@pytest.mark.slow
+def test_a_classifier_of_tokens_is_quantised(tmp_path):
+    model, tokenizer = text_folder(tmp_path / "source", auto=hf.AutoModelForTokenClassification, num_labels=5)
+    export(tmp_path / "source", tmp_path / "bundle", "int8")
+    with load(tmp_path / "bundle", "cpu", threads=1) as ours:
+        close(ours.run(text=TEXTS[0])["scores"][0], alone(model, tokenizer, TEXTS[0]), 0.1)
