@@ -72,7 +72,7 @@ def test_each_fault_is_caught_and_located_before_rounding(subject, name, precisi
 
 def test_an_export_checks_its_graph_before_rounding_and_says_so(subject, tmp_path, monkeypatch):
     report = subject("int8").report
-    assert "(and in fp32 before rounding)" in report.verdict()
+    assert "(and in fp32 before rounding)" in report.verdict() and "canonical before rounding" in render_page(report)
     found = {x.metric: x.tolerance for x in report.measurements if x.backend == "canonical before rounding"}
     assert found.items() >= {"logits": 2e-4, "K/V": 5e-4, "conv state": 5e-4, "KL": 1e-6, "top-1": 1}.items()
 
