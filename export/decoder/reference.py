@@ -46,7 +46,8 @@ def probe(plan: Plan, rows: list[Tensor], ends: Collection[int], see: Callable[[
             found = joined([(witnesses[index], part) for index, part in waiting.pop(name).items()])
             if term := recurrent.get(name):
                 if term.kind == "recurrence":
-                    plain_recurrence(*[*_operands(plan, term, found), partial(keep, name)])
+                    operands: list[Any] = [*_operands(plan, term, found), partial(keep, name)]
+                    plain_recurrence(*operands)
                 # What `cummax` and its like carry is their result.
                 found = found[[end - 1 for end in ends]] if not states[name] else torch.stack(states.pop(name))
             see(name, found)

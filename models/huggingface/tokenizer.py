@@ -126,11 +126,12 @@ def with_response_template(text: Text, config: Any) -> Text:
     from transformers.utils.chat_template_utils import render_jinja_template
 
     call, asking = {"name": "probe", "arguments": {"key": "b"}}, {"role": "user", "content": "a"}
-    chat = [asking, {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}]
-    for family in (config, SimpleNamespace(model_type="qwen3_5")):  # The second's form has spread to others.
+    chat: Any = [asking, {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}]
+    families: list[Any] = [config, SimpleNamespace(model_type="qwen3_5")]  # The second's form has spread to others.
+    for family in families:
         with suppress(Exception), quiet():  # A template is a program, and can fail in any way.
             known = deepcopy(get_response_template(None, family)) or {}
-            (written,), _ = render_jinja_template([chat], chat_template=text.template, **text.special_tokens)
+            written = render_jinja_template([chat], chat_template=text.template, **text.special_tokens)[0][0]
             if parse_response("", known, prefix=written)["tool_calls"][0]["function"] == call:
                 fields = known["fields"].items()
                 known["fields"] = {name: x for name, x in fields if x.get("open", "").strip() in text.template}
