@@ -1,7 +1,7 @@
 """Every causal family of the installed transformers, shrunk: from a saved folder to cached decoding.
 
 The oracle is the family's own full pass. Results are kept in build/bench/census.json, so that named families can be run
-again. It writes the table of docs/models.md.
+again. docs/models.md is taken from build/bench/census.md.
 """
 
 import argparse

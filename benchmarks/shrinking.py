@@ -69,6 +69,7 @@ _OWN: dict[str, dict[str, Any]] = {
     "nemotron": {"num_key_value_heads": 2},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "reformer": {"axial_pos_embds": False},
+    "whisper": {"begin_suppress_tokens": None},
     "xmod": {"default_language": "en_XX"},
     "zamba": _ZAMBA | {"layers_block_type": ["mamba", "hybrid", "hybrid"]},
     "zamba2": _ZAMBA | {"layers_block_type": ["mamba", "hybrid", "hybrid"]},

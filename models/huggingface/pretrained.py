@@ -201,6 +201,8 @@ def _kind(config: Any, base: Repository, repository: Repository) -> tuple[Kind, 
             if auto in getattr(config, "auto_map", {}) or type(config) in getattr(transformers, auto)._model_mapping:
                 reads_text = hasattr(config, "vocab_size") and not hasattr(config, "image_size")
                 return "sentences" if kind == "backbone" and reads_text else kind, auto
+    if saved.endswith("ForCausalLM") and hasattr(transformers, saved):  # The text half of a multimodal model.
+        return "causal", saved
     raise InputError(f"transformers has no class that loads model_type {config.model_type!r} for its task; {IN_PYTHON}")
 
 

@@ -221,6 +221,17 @@ def test_any_language_model_opens_in_fp32_and_ready_to_trace(tmp_path):
     assert (t5.kind, t5.max_length, t5.start_id, t5.text.eos_ids) == ("seq2seq", None, 3, (1,))
 
 
+def test_the_text_half_of_a_multimodal_model_opens_as_the_class_that_saved_it(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = hf.Emu3TextConfig(
+        vocab_size=VOCAB, num_hidden_layers=1, pad_token_id=0, bos_token_id=1, eos_token_id=2, **sizes
+    )
+    (saved := hf.Emu3ForCausalLM(config).eval()).save_pretrained(tmp_path)
+    opened, tokens = open_pretrained(tmp_path), torch.arange(3, 9)[None]
+    assert opened.kind == "causal"
+    torch.testing.assert_close(opened.module(tokens).logits, saved(tokens).logits)
+
+
 def test_a_revision_is_the_one_that_is_read(tmp_path, monkeypatch):
     """From a cache laid out as the hub's client does, offline."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
