@@ -11,7 +11,7 @@ Message = Mapping[str, Any]
 MAX_TOOLS = 128
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_OF_A_SIGNATURE = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema", "$id"}
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class Conversation:
     @property
     def call_schema(self) -> dict[str, Any]:
         """Of a forced reply: the named tool's arguments, or any tool's name and arguments."""
-        schemas = {x["function"]["name"]: x["function"].get("parameters") or _NO_ARGUMENTS for x in self.tools}
-        schemas = {name: {"type": "object", **schema} for name, schema in schemas.items()}
+        functions = (tool["function"] for tool in self.tools)
+        schemas = {x["name"]: _arguments_schema(x) for x in functions if self.named in ("", x["name"])}
         if self.named:
             return schemas[self.named]
         calls = [
@@ -76,6 +76,17 @@ class Conversation:
             for index, name in enumerate(schemas)
         ]
         return {"anyOf": calls, "$defs": {str(i): _moved(x, f"#/$defs/{i}") for i, x in enumerate(schemas.values())}}
+
+
+def _arguments_schema(function: Message) -> dict[str, Any]:
+    """A plain list of parameters is closed. JSON Schema allows others beside them, but the function would not."""
+    schema: dict[str, Any] = {"type": "object", **(function.get("parameters") or {"properties": {}})}
+    if schema["type"] not in ("object", ["object"]):
+        raise InputError(f"the parameters of {function['name']!r:.80} must have the type object; make them properties")
+    listed, required = schema.get("properties"), schema.get("required", [])
+    plain = schema.keys() <= _OF_A_SIGNATURE and isinstance(listed, Mapping) and isinstance(required, list | tuple)
+    closed = plain and all(str(name) in schema["properties"] for name in required)
+    return schema | {"additionalProperties": False} if closed else schema
 
 
 def _moved(schema: Any, root: str) -> Any:
@@ -106,7 +117,7 @@ def _turn(index: int, message: Any) -> Message:
 def _calls(index: int, calls: Any) -> list[Message]:
     """OpenAI spells arguments as JSON in a string, and templates read an object."""
     try:
-        found = []
+        found = list[Message]()
         for call in calls:
             name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
@@ -115,7 +126,7 @@ def _calls(index: int, calls: Any) -> list[Message]:
         raise InputError(
             f"each of messages[{index}].tool_calls must have a function, with a name and a JSON object of arguments"
         ) from None
-    return list(found)
+    return found
 
 
 def _tools(tools: Any) -> list[Message]:

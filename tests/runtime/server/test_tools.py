@@ -16,7 +16,7 @@ from tests.support.tokenizers import merged_bytes
 MARKERS = ["<|user|>", "<|assistant|>", "<|tool|>", "<|end|>", "<tool_call>", "</tool_call>"]
 TEMPLATE = template(opening="{% if brief %}!{% endif %}")
 CITY = {"$defs": {"city": {"enum": ["Oslo", "Lima"]}}, "properties": {"city": {"$ref": "#/$defs/city"}}}
-SCHEMAS = {"weather": CITY | {"required": ["city"], "additionalProperties": False}, "time": None}
+SCHEMAS = {"weather": CITY | {"required": ["city"]}, "time": None}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": x}} for name, x in SCHEMAS.items()]
 
 
@@ -96,7 +96,8 @@ def test_a_forced_call_follows_its_schema_whatever_the_model(server, streamed, c
         (call,) = reply.message.tool_calls
         assert reply.finish_reason == "tool_calls" and not reply.message.content
         assert choice == "required" or call.function.name == choice["function"]["name"]
-        jsonschema.validate(json.loads(call.function.arguments), SCHEMAS[call.function.name] or {"const": {}})
+        schema = SCHEMAS[call.function.name] or {}
+        jsonschema.validate(json.loads(call.function.arguments), schema | {"additionalProperties": False})
 
 
 def test_python_chats_as_the_server_does(server, path, script):

@@ -3,6 +3,7 @@
 import json
 from types import SimpleNamespace
 
+import jsonschema
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -106,6 +107,30 @@ def test_a_forced_call_is_read_as_it_comes():
     assert read(lambda: ForcedCallReader("time"), json.dumps(arguments)) == (None, None, [("time", arguments)])
     text = json.dumps({"name": "time", "arguments": arguments})
     assert read(lambda: ForcedCallReader(""), text) == (None, None, [("time", arguments)])
+
+
+def forced_schema(parameters):
+    return Conversation.of(ASKED, [{"function": {"name": "f", "parameters": parameters}}], "required").call_schema
+
+
+@pytest.mark.parametrize(
+    "more, allowed",
+    [
+        ({}, False),
+        ({"required": ["a"], "title": "F"}, False),
+        ({"required": ["b"]}, True),
+        ({"additionalProperties": True}, True),
+        ({"allOf": [{"properties": {"b": {}}}]}, True),
+    ],
+)
+def test_a_forced_call_has_an_unlisted_argument_only_if_its_schema_speaks_of_more(more, allowed):
+    validator = jsonschema.Draft202012Validator(forced_schema({"properties": {"a": {}}} | more))
+    assert validator.is_valid({"a": 1, "b": 2}) == allowed and (allowed or validator.is_valid({"a": 1}))
+
+
+def test_arguments_that_are_no_object_cannot_be_forced():
+    with pytest.raises(InputError, match="parameters of 'f' must have the type object"):
+        forced_schema({"type": "string"})
 
 
 HISTORY = [*ASKED, {"role": "assistant", "content": "", "tool_calls": [CALL]}, {"role": "tool", "content": "9 C "}]
