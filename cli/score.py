@@ -45,6 +45,7 @@ def score(
         opened: Any = sys.stdin.buffer if str(file) == "-" else stack.enter_context(open_file(file))
         records, size = read_records(opened, file.name, format, column), file.stat().st_size if file.is_file() else 0
         model = stack.enter_context(load(bundle, backend, threads=threads, device=device, kv_dtype=kv_dtype))
+        model.engine.require_generator()
         reader = RecordReader(model.engine.vocabulary, lambda message: say(f"warning: {file}: {message}"))
         pending, unknown = deque[tuple[Record, int]](), deque[int]()  # With the hundredths of the file that were read
 

@@ -170,8 +170,17 @@ def by_name(arguments: list[Path]) -> dict[str, Path]:
     return paths
 
 
+def open_servable(path: Path) -> Bundle:
+    if (bundle := open_bundle(path)).manifest.takes_features:
+        raise InputError(
+            f"{path} decodes from a tensor, and the servers' prompts are text or ids; "
+            "use `mdha generate --features`, or Model.generate"
+        )
+    return bundle
+
+
 def _opened(name: str, path: Path) -> Bundle:
-    bundle = open_bundle(path)
+    bundle = open_servable(path)
     if "/" in name and not bundle.manifest.generates:
         raise InputError(f"a stateless model's name is a part of its URL, so {name} may hold no /")
     _ = bundle.fingerprint  # Now, while the files are the ones that were checked.

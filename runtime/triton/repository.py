@@ -16,7 +16,7 @@ from mdha.errors import InputError
 
 from ..backends.tensorrt.copies import copy_engines
 from ..bundle.files import MANIFEST, Bundle, digest, is_bundle, open_bundle
-from ..server.registry import by_name
+from ..server.registry import by_name, open_servable
 from ..server.settings import Settings
 from .signature import Tensor, max_batch_size, signature
 
@@ -34,7 +34,7 @@ _WHAT = "an unedited model of `mdha triton`"
 
 def write_repository(settings: Settings, repository: Path) -> list[Path]:
     """Each model's folder is replaced whole, and the repository's other models are left alone."""
-    bundles = {name: open_bundle(path) for name, path in by_name(settings.bundles).items()}
+    bundles = {name: open_servable(path) for name, path in by_name(settings.bundles).items()}
     for name, bundle in bundles.items():
         if repository.resolve().is_relative_to(bundle.path):
             raise InputError(f"{repository} is inside the bundle {bundle.path}; choose another path")

@@ -1,4 +1,4 @@
-"""An option that would do nothing is refused."""
+"""An option that would do nothing is refused, and so is a bundle that the command has no use for."""
 
 import pytest
 
@@ -10,6 +10,7 @@ from tests.support.bundles import RELEASED
 KINDS = RELEASED.with_name("format-2-kinds")
 ENCODER, PAIRED = str(KINDS / "encoder-fp32"), str(KINDS / "encoder-decoder-int4")
 HALF = str(KINDS / "alibi-fp16-tensorrt")
+SPEECH = str(RELEASED.with_name("format-3-kinds") / "features-fp32")
 
 
 @pytest.mark.parametrize(
@@ -18,6 +19,9 @@ HALF = str(KINDS / "alibi-fp16-tensorrt")
         (["serve", ENCODER, "--port", "0", "--speculate"], "--speculate does not apply"),
         (["triton", ENCODER, "-o", "out", "--state-mib", "4"], "--state-mib does not apply"),
         (["triton", ENCODER, PAIRED, "-o", "out", "--prefix-cache-mib", "4"], "has no prefix cache"),
+        (["serve", SPEECH, "--port", "0"], "decodes from a tensor"),
+        (["triton", ENCODER, SPEECH, "-o", "out"], "decodes from a tensor"),
+        (["score", ENCODER, __file__], "error: this bundle holds a stateless model"),
         (["bench", ENCODER, "--tokens", "4"], "--tokens does not apply"),
         (["run", ENCODER, "--text", "1 2", "--column", "x"], "--column are for"),
         (["generate", PAIRED, "--prompt", "1 2", "--top-k", "4"], "give a --temperature"),
