@@ -15,7 +15,7 @@ from ..engine.sampler import NonFiniteError
 from ..inputs.encoder_texts import Encoded
 from .batching import Arrays, BatchWorker
 from .bodies import parse
-from .limits import prompts_of, within_limit
+from .limits import MOST_CHARACTERS, prompts_of, too_much, within_limit
 from .registry import Registry
 from .schemas import EmbeddingBody, RerankBody
 from .settings import ApiError
@@ -33,10 +33,10 @@ def embedding_routes(registry: Registry) -> APIRouter:
             raise InputError(f"{body.model} gives no embeddings of texts; use /v2/models/NAME/infer")
         width, texts = worker.engine.manifest.graphs["model"].outputs[0].shape[-1], worker.engine.texts
         if body.dimensions not in (None, width):
-            message = f"{body.model} gives {width} dimensions, and was not trained to give others"
+            message = f"{body.model} gives {width} dimensions; leave dimensions out"
             raise ApiError(400, message, "unsupported_parameter", "dimensions")
         given = prompts_of(body.input)
-        if isinstance(given[0], str) or body.prompt_name is not None:
+        if any(isinstance(x, str) for x in given) or body.prompt_name is not None:
             return body, worker, within_limit(texts.read(given, prompt_name=body.prompt_name))
         return body, worker, within_limit(map(texts.of_ids, given))
 
@@ -49,11 +49,13 @@ def embedding_routes(registry: Registry) -> APIRouter:
     def prepare_rerank(raw: bytes) -> tuple[RerankBody, BatchWorker, list[str], list[Encoded]]:
         body = parse(RerankBody, raw)
         worker = registry.worker(body.model, BatchWorker)
-        manifest, documents = worker.engine.manifest, [x if isinstance(x, str) else x.text for x in body.documents]
+        manifest, documents = worker.engine.manifest, [x.text for x in body.documents]
         if not manifest.text or (manifest.classifies and manifest.graphs["model"].outputs[0].shape[1:] != [1]):
             raise InputError(f"{body.model} gives neither one score for a pair of texts nor embeddings, so cannot rank")
         read, prompts = worker.engine.texts.read, manifest.text.prompts
         if manifest.classifies:
+            if len(documents) > 1 and len(body.query) * len(documents) > MOST_CHARACTERS:
+                raise too_much(MOST_CHARACTERS, "characters, with the query counted for each document")
             return body, worker, documents, within_limit(read(body.query, prompts_of(documents)))
         query, document = (
             max((x for x in names if x in prompts), key=lambda x: bool(prompts[x]), default=None)

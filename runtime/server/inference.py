@@ -18,7 +18,7 @@ from ..bundle.manifest import TensorSpec
 from ..inputs.arrays import raw_elements
 from .batching import Arrays, BatchWorker
 from .bodies import Body, numbers, parse, without_tensors
-from .registry import Registry
+from .registry import Registry, wrong_kind
 from .settings import ApiError
 
 _HEADER = "Inference-Header-Content-Length"
@@ -84,7 +84,9 @@ def inference_routes(registry: Registry) -> APIRouter:
         return str(name)
 
     def tensors(name: str) -> dict[str, list[dict[str, Any]]]:
-        graph = registry.bundle(name).manifest.graphs["model"]
+        if (manifest := registry.bundle(name).manifest).generates:
+            raise wrong_kind(name, manifest)
+        graph = manifest.graphs["model"]
         return {
             "inputs": [_described(x) for x in graph.inputs],
             "outputs": [_described(x) for x in graph.outputs],

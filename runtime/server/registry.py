@@ -14,6 +14,7 @@ from typing import TypeVar
 from mdha.errors import InputError, MdhaError
 
 from ..bundle.files import Bundle, open_bundle
+from ..bundle.manifest import Manifest
 from ..engine.engine import Engine
 from ..loading import open_backend
 from ..parity.cases import load_cases
@@ -148,9 +149,13 @@ class Registry:
         manifest = self.bundle(name).manifest
         self.require_ready(for_probe=False)
         if not isinstance(worker := self.leases.take(self.workers, name), kind):
-            route = "/v1/completions" if manifest.generates else "/v2/models/NAME/infer"
-            raise ApiError(400, f"{name} is of kind {manifest.kind}; use {route}", "wrong_kind", "model")
+            raise wrong_kind(name, manifest)
         return worker
+
+
+def wrong_kind(name: str, manifest: Manifest) -> ApiError:
+    route = "/v1/completions" if manifest.generates else "/v2/models/NAME/infer"
+    return ApiError(400, f"{name} is of kind {manifest.kind}; use {route}", "wrong_kind", "model")
 
 
 def by_name(arguments: list[Path]) -> dict[str, Path]:

@@ -179,11 +179,15 @@ class Document(Body):
     text: str
 
 
+def _as_document(document: Any) -> Any:
+    return {"text": document} if isinstance(document, str) else document
+
+
 class RerankBody(Body):
     ignored: ClassVar = {"user"}
     model: str
     query: str
-    documents: Annotated[list[str | Document], Field(min_length=1, fail_fast=True)]
+    documents: Annotated[list[Annotated[Document, BeforeValidator(_as_document)]], Field(min_length=1, fail_fast=True)]
     top_n: Annotated[int, Field(ge=0)] = 0
     return_documents: bool = True
 

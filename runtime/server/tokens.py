@@ -41,6 +41,8 @@ def token_routes(registry: Registry) -> APIRouter:
             raise InputError("give either prompt or messages")
         if body.messages and body.add_special_tokens:
             raise InputError("a chat has only its template's special tokens; leave add_special_tokens out")
+        if body.messages is None and (body.tools or body.chat_template_kwargs or body.continue_final_message):
+            raise InputError("tools, chat_template_kwargs and continue_final_message go with messages, not a prompt")
         if body.messages:
             ids = chat.encode(body.conversation(body.messages)).ids
         else:

@@ -109,6 +109,12 @@ def test_the_server_embeds_and_ranks(embedder, reranker):
         ]
         (output,) = server.http.post("/v2/models/r/infer", json={"inputs": inputs}).json()["outputs"]
         close(np.array(output["data"]), reranker.expected("a", "b"))
+        for route, body, cause in (
+            ("embeddings", {"model": "e", "input": [[5], "a"]}, "a list of strings"),  # "a" would lose its prompt.
+            ("rerank", {"model": "r", "query": " " * 10**6, "documents": ["a"] * 3}, "counted for each document"),
+            ("rerank", {"model": "r", "query": "a", "documents": [{"text": "a", "id": 1}]}, "documents.0.id: this"),
+        ):
+            assert cause in server.http.post(f"/v1/{route}", json=body).json()["error"]["message"]
 
 
 def test_the_gate_starts_from_raw_text(embedder, monkeypatch):

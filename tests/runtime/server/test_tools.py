@@ -126,6 +126,12 @@ def test_tokenize_gives_transformers_ids_past_the_models_length(server, tokenize
     switched = tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, brief=True).input_ids
     assert tokens(messages=ASKED, chat_template_kwargs={"brief": True}) == switched
     assert server.http.post("/detokenize", json={"tokens": [10**6]}).status_code == 400
+    assert "go with messages" in server.http.post("/tokenize", json={"prompt": "a", "tools": TOOLS}).text
+
+
+def test_a_generator_has_no_tensors_to_describe(server):
+    assert "use /v1/completions" in server.http.get("/v2/models/tools").json()["error"]
+    assert server.http.get("/v2/models/tools/ready").status_code == 200
 
 
 def test_a_marker_in_a_tool_or_its_result_stays_text(server, tokenizer):
