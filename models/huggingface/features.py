@@ -24,11 +24,8 @@ def example_features(pretrained: Pretrained) -> dict[str, Tensor]:
         return {name: torch.from_numpy(random.standard_normal((1, *shape), np.float32))}
     if name == "pixel_values":
         image = Image.fromarray(random.integers(256, size=(9, 13, 3), dtype=np.uint8))
-        return {
-            name: repository.load("image processor", AutoImageProcessor, backend="pil")(image, return_tensors="pt")[
-                name
-            ]
-        }
+        processor = repository.load("image processor", AutoImageProcessor, backend="pil")
+        return {name: processor(image, return_tensors="pt")[name]}
     extractor = repository.load("feature extractor", AutoFeatureExtractor)
     times = np.arange(_SECONDS * extractor.sampling_rate) / extractor.sampling_rate
     sound = sum(

@@ -156,10 +156,8 @@ def check_texts(tokenizer: Any, encode: Callable[[str], list[int]]) -> int:
         for probe in filter(None, (*_PROBES, " a ".join(added[:8] + added[8:][-8:]), tokenizer.decode(list(ordinary)))):
             try:
                 theirs = tokenizer(probe)["input_ids"]
-            except (
-                Exception
-            ) as error:  # A small vocabulary may have no token for the unknown, and a subclass can raise anything.
-                if type(error) is Exception:
+            except Exception as error:  # A subclass can raise anything.
+                if type(error) is Exception:  # A small vocabulary may have no token for the unknown.
                     continue
                 raise InputError(f"{name} cannot encode plain text: {brief(error)}") from error
             if theirs and encode(probe) != theirs:

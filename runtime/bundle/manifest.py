@@ -194,9 +194,9 @@ class Manifest(Record):
     @property
     def raw_inputs(self) -> list[str]:
         """What a stateless model takes in place of its graph's inputs."""
-        return ["text", "text_pair"] * (self.kind == "encoder" and "tokenizer.json" in self.files) + ["image"] * bool(
-            self.image
-        )
+        if self.kind == "encoder" and "tokenizer.json" in self.files:
+            return ["text", "text_pair"]
+        return ["image"] if self.image else []
 
     @property
     def classifies(self) -> bool:

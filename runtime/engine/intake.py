@@ -91,17 +91,17 @@ class Intake(ABC):
             raise InputError("this bundle has no tokenizer, so its output cannot follow a json_schema or regex")
         return Grammars(self.spelling, self.manifest.vocab_size, self._eos_ids)
 
-    def prompt_ids(self, prompt: Any, add_special_tokens: bool = True) -> list[int]:
+    def prompt_ids(self, prompt: Any) -> list[int]:
         """An encoder-decoder's prompt is its source."""
         if self.manifest.takes_features:
             raise self._no_features()
         vocabulary = self._sources if self.manifest.kind == "encoder_decoder" else self.vocabulary
-        return vocabulary.ids(prompt, add_special_tokens)
+        return vocabulary.ids(prompt)
 
-    def prompt(self, given: Any, add_special_tokens: bool = True) -> Prompt:
+    def prompt(self, given: Any) -> Prompt:
         """The same, or for a source that is no text its tensors, and any `decoder_input_ids` that begin the target."""
         if not self.manifest.takes_features:
-            return self.prompt_ids(given, add_special_tokens)
+            return self.prompt_ids(given)
         if not isinstance(given, Mapping) or (begun := given.get(_BEGUN)) is None:
             return self._features(given), None
         source = self._features({name: x for name, x in given.items() if name != _BEGUN})
@@ -143,11 +143,11 @@ class Intake(ABC):
         """A caller's options over the model's own."""
         return SamplingParams.of(max_tokens, options, self.defaults)
 
-    def request(self, prompt: Any, params: SamplingParams, add_special_tokens: bool = True) -> Request:
+    def request(self, prompt: Any, params: SamplingParams) -> Request:
         self.require_generator()
         if params.n > 1:
             raise InputError("this call gives one result; for n of them use generate_batch([prompt], n=...)")
-        return self.requests([self.prompt(prompt, add_special_tokens)], params)[0]
+        return self.requests([self.prompt(prompt)], params)[0]
 
     def requests(self, prompts: Iterable[Prompt], params: SamplingParams, shown: Collection[int] = ()) -> list[Request]:
         """`n` for each prompt, which `prompt` has checked. Submit them together.

@@ -1,1 +1,1 @@
-"""A stateless model's inputs: named arrays and images."""
+"""What a model is given: named arrays, texts, images, and files of records."""

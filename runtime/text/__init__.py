@@ -1,1 +1,1 @@
-"""Text in and out: the tokenizer, the streaming detokenizer and the chat template."""
+"""Text in and out: the tokenizer, the streaming detokenizer, grammars, and a chat's prompt and reply."""

@@ -47,9 +47,8 @@ class ChatHabits:
         turns, after_result = list[Message](), False
         for given in conversation.messages:
             turn, result = self._shown_turn(given), given["role"] == "tool"
-            if (
-                (result or after_result) and turns and turn["role"] == turns[-1]["role"] == "user"
-            ):  # Roles may have to alternate.
+            # Roles may have to alternate.
+            if (result or after_result) and turns and turn["role"] == turns[-1]["role"] == "user":
                 turn = {**turn, "content": f"{turns.pop()['content']}\n{turn['content']}"}
             turns.append(turn)
             after_result = result

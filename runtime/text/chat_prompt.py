@@ -22,16 +22,9 @@ from .chat_template import render_chat
 from .conversation import Conversation
 from .tokenizer import Vocabulary
 
-_KEYWORDS = {"system", "user", "assistant", "tool", "role", "content", "name", "type", "function", "arguments"}
-_KEYWORDS |= {
-    "tool_calls",
-    "tool_call_id",
-    "id",
-    "description",
-    "parameters",
-    "reasoning_content",
-    "reasoning",
-    "thinking",
+_KEYWORDS = {
+    *("system", "user", "assistant", "tool", "role", "content", "name", "type", "function", "arguments"),
+    *("tool_calls", "tool_call_id", "id", "description", "parameters", "reasoning_content", "reasoning", "thinking"),
 }
 _SHAPES = (
     ["user"],
