@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from mdha.cli import main
+from mdha.models.config import PRESETS
 from mdha.runtime import load
 from tests.support import models
 from tests.support.bundles import mdha
@@ -27,7 +28,8 @@ def cli(monkeypatch, capsys, tmp_path):
     return run
 
 
-def test_train_export_and_generate(cli, tmp_path):
+def test_train_export_and_generate(cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(PRESETS, "primer-tiny", PRESETS["primer-tiny"].model_copy(update={"layers": 1}))
     (tmp_path / "my text.txt").write_text("one two three\n" * 100, "utf-16", newline="\r\n")
     assert "Held-out loss" in cli("train", "my text.txt", "-o", "model", "--steps", 60, "--length", 24).out
     table = cli("export", "model", "-o", "bundle", "--max-length", 32).out
@@ -61,7 +63,7 @@ def test_inspect_and_doctor(cli, tiny):
 
 
 def test_run_classifies_images_as_people_save_them(cli, exported):
-    made = exported("pictures", models.vision)
+    made = exported("pictures", lambda: models.vision(layers=1))
     grey = np.random.default_rng(0).integers(256, size=(16, 16), dtype=np.uint8)
     Image.fromarray(grey).convert("RGBA").save("plain.png")
     Image.fromarray(grey.astype(np.uint16) * 257).save("deep.png")
@@ -78,13 +80,13 @@ def test_run_classifies_images_as_people_save_them(cli, exported):
 
 def test_export_finds_the_users_function_in_the_working_directory(cli, tmp_path):
     (tmp_path / "my_cli_model.py").write_text(
-        "import torch\nfrom mdha.models import MultiDConvHeadAttention\n"
-        "def make():\n    print('hello')\n    return MultiDConvHeadAttention(8, 2), {'x': torch.randn(1, 4, 8)}\n"
+        "import torch\n"
+        "def make():\n    print('hello')\n    return torch.nn.Linear(8, 8), {'input': torch.randn(1, 4, 8)}\n"
     )
     assert json.loads(cli("export", "my_cli_model:make", "-o", "b", "--max-length", 20, "--json").out)["passed"]
-    np.savez("x.npz", x=np.ones((20, 7, 8)))
+    np.savez("x.npz", input=np.ones((20, 7, 8)))
     cli("verify", "b", "--source", "my_cli_model:make", "--inputs", "x.npz", code=1)  # Its weights are new each time.
-    np.savez("x.npz", x=np.ones((3, 7, 8)))
+    np.savez("x.npz", input=np.ones((3, 7, 8)))
     assert cli("run", "b", "x.npz", "-o", "y.npz").out == "output float32 [3, 7, 8]\n" and "output" in np.load("y.npz")
 
 

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 import typer
 
 from mdha import InputError, ParityError
@@ -40,10 +41,10 @@ def test_exit_code_one_is_for_parity_alone(cli, monkeypatch, error, code):
 
 
 @pytest.mark.parametrize("unbuffered", ["", "1"])
-def test_a_closed_pipe_ends_quietly(tiny, unbuffered):
+def test_a_closed_pipe_ends_quietly(unbuffered):
     reader, writer = os.pipe()
     os.close(reader)
-    command, environment = [sys.executable, "-m", "mdha.cli", "inspect", tiny.path], {"PYTHONUNBUFFERED": unbuffered}
+    command, environment = [sys.executable, "-m", "mdha.cli", "doctor"], {"PYTHONUNBUFFERED": unbuffered}
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=os.environ | environment)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
@@ -69,12 +70,8 @@ def test_verify_replaces_only_its_own_output(cli, tiny, tmp_path, option, value,
     cli(*command)
 
 
-def test_run_replaces_only_its_own_output(cli, tmp_path):
-    import torch
-
-    from mdha.export import export
-
-    export(torch.nn.Linear(3, 2), "bundle", example_inputs={"input": torch.randn(2, 3)})
+def test_run_replaces_only_its_own_output(cli, exported, tmp_path):
+    copied(exported("relu", torch.nn.ReLU, example_inputs={"input": torch.randn(2, 3)}).path, tmp_path / "bundle")
     np.savez("in.npz", input=np.ones((2, 3), np.float32))
     np.savez("mine.npz", labels=[1])
     os.link("in.npz", "link.npz")

@@ -16,6 +16,7 @@ from mdha.export import assert_parity, export
 from mdha.export.verification.html_report import render_page
 from mdha.runtime.bundle.files import open_bundle, seal
 from mdha.runtime.diagnostics.describe import describe_bundle
+from tests.runtime.server.test_reloading import second  # noqa: F401
 from tests.support import models
 from tests.support.bundles import copied, mdha, resealed
 
@@ -35,11 +36,6 @@ class Classifier(torch.nn.Module):
 def classifiers(exported):
     options = {"example_inputs": {"x": torch.randn(2, 5)}, "label": "v7 <ü>"}
     return [exported(f"linear {n}", lambda n=n: Classifier(n), max_batch=4 + n, **options) for n in (0, 1)]
-
-
-@pytest.fixture(scope="module")
-def other(exported):
-    return exported("other", lambda: models.decoder(seed=1, layers=1), max_length=40, max_batch=2)
 
 
 def compared(capsys, *paths, **options):
@@ -102,16 +98,16 @@ def test_a_released_bundle_keeps_its_fingerprint():
     assert open_bundle(RELEASED).fingerprint == "75c9d3e904e9"
 
 
-def test_compare_gives_the_source_models_kl_and_agreement(tiny, other, tmp_path, capsys):
+def test_compare_gives_the_source_models_kl_and_agreement(tiny, second, tmp_path, capsys):  # noqa: F811
     ids = torch.randint(models.VOCAB, (2, 40), generator=torch.Generator().manual_seed(0))
     (tmp_path / "my ids.txt").write_text(" ".join(map(str, ids.flatten().tolist())) + "\r\n", "utf-8-sig")
-    found = compared(capsys, tiny.path, other.path, inputs=tmp_path / "my ids.txt")
-    assert_figures(found, tiny.model(ids), other.model(ids))
-    for side, model in (("a", tiny.model), ("b", other.model)):
+    found = compared(capsys, tiny.path, second.path, inputs=tmp_path / "my ids.txt")
+    assert_figures(found, tiny.model(ids), second.model(ids))
+    for side, model in (("a", tiny.model), ("b", second.model)):
         loss = torch.nn.functional.cross_entropy(model(ids)[:, :-1].transpose(1, 2), ids[:, 1:])
         assert found[side]["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-4)
     assert found["positions"] == 80 and found["a"]["context"] == found["b"]["context"]
-    assert found["b"]["bytes"] == sum(x.stat().st_size for x in other.path.iterdir() if x.name != "manifest.json")
+    assert found["b"]["bytes"] == sum(x.stat().st_size for x in second.path.iterdir() if x.name != "manifest.json")
 
 
 def test_compare_gives_a_stateless_models_kl_and_error(classifiers, tmp_path, capsys):

@@ -66,7 +66,7 @@ def amino_acids(unknown="?"):
 
 
 def test_fasta_is_read_as_it_is_saved_and_unknown_residues_are_counted(cli):
-    made = decoder(vocab_size=5)
+    made = decoder(vocab_size=5, layers=1)
     Path("a.fasta.gz").write_bytes(gzip.compress(">a\nmkta*\n\ufeff>b\nMXXA\n>c\nM-A\n".encode()))
     export(made, "proteins", tokenizer=amino_acids(), max_length=8, max_batch=2)
     printed = cli("score", "proteins", "a.fasta.gz")

@@ -18,7 +18,7 @@ from mdha.runtime.inputs.texts import RecordReader
 from mdha.runtime.text.tokenizer import Vocabulary
 from tests.cli.test_commands import cli
 from tests.cli.test_sequences import reader, results
-from tests.support import models
+from tests.support.bundles import RELEASED
 from tests.support.models import close
 from tests.support.reader import classified
 
@@ -126,21 +126,22 @@ def test_runs_results_say_which_line_each_is_from(cli, reader):
     assert "line 3: the prompt is empty" in cli("run", reader.path, "a.csv", code=2).err
 
 
-def test_each_record_is_decoded_from_its_own_source(cli, exported):
-    made = exported("triton-seq2seq", lambda: models.encoder_decoder(layers=1, encoder_layers=1))
+def test_each_record_is_decoded_from_its_own_source(cli):
+    path = RELEASED / "encoder-decoder-int4"
     Path("a.csv").write_text("source,ids\n4 5,1 2 3\n6,1 2 3\n")
-    with load(made.path, "cpu", threads=1) as model:
+    with load(path, "cpu", threads=1) as model:
         wanted = [next(iter(model.score([[1, 2, 3]], source=source))).sum() for source in ([4, 5], [6])]
     assert abs(wanted[0] - wanted[1]) > 1e-3
-    close([x["logprob"] for x in results(cli("score", made.path, "a.csv"))], np.array(wanted))
-    assert "line 2 has a source of its own" in cli("score", made.path, "a.csv", "--source", "7", code=2).err
+    close([x["logprob"] for x in results(cli("score", path, "a.csv"))], np.array(wanted))
+    assert "line 2 has a source of its own" in cli("score", path, "a.csv", "--source", "7", code=2).err
 
 
 @pytest.mark.parametrize("name, message", [("a.csv", "line 1 has both"), ("a.txt", "line 1 looks like CSV")])
-def test_no_command_reads_a_table_as_prose(cli, demo, name, message):
+def test_no_command_reads_a_table_as_prose(cli, name, message):
     Path(name).write_text("id,text,prompt\n" + "1,ab,cd\n" * 50)
     assert message in cli("train", name, "-o", "model", code=2).err
-    for command in (("compare", demo, demo), ("verify", demo, "--source", "demo")):
+    bundle, source = (RELEASED.with_name("format-2") / folder for folder in ("bundle", "checkpoint"))
+    for command in (("compare", bundle, bundle), ("verify", bundle, "--source", source)):
         last = cli(*command, "--inputs", name, "--backend", "cpu", code=2).err.splitlines()[-1]
         assert f"{name}: {message}" in last and "--" not in last  # They have no --column or --format to suggest.
 

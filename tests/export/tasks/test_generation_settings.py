@@ -17,8 +17,8 @@ from mdha.runtime.engine.sampler import Sampler
 from mdha.runtime.engine.settings import SamplingParams
 from mdha.runtime.server.bodies import parse
 from mdha.runtime.server.schemas import CompletionBody
+from tests.cli.test_commands import cli  # noqa: F401
 from tests.models.test_huggingface import llama
-from tests.support.bundles import mdha
 
 SIZE, END = 14, 2
 OWN = {
@@ -96,12 +96,10 @@ def test_the_models_beams_give_way_to_sampling_and_scoring(pair):
     np.testing.assert_allclose(ours.score([prompt], source=prompt if given else None)[0], expected, atol=1e-4)
 
 
-def test_the_command_takes_the_models_settings_and_overrides_them(pair):
+def test_the_command_takes_the_models_settings_and_overrides_them(pair, cli):  # noqa: F811
     theirs, _, folder = pair
-    done = mdha(
-        "generate", folder / "bundle", "--prompt", "5", "--num-beams", 2, "--option", "forced_bos_token_id=null"
-    )
-    assert list(map(int, done.stdout.split())) == in_transformers(theirs, [5], num_beams=2, forced_bos_token_id=None)
+    done = cli("generate", folder / "bundle", "--prompt", "5", "--num-beams", 2, "--option", "forced_bos_token_id=null")
+    assert list(map(int, done.out.split())) == in_transformers(theirs, [5], num_beams=2, forced_bos_token_id=None)
 
 
 def test_an_imported_model_keeps_its_settings(tmp_path):

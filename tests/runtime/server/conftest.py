@@ -1,4 +1,5 @@
 import contextlib
+import json
 import threading
 import time
 from types import SimpleNamespace
@@ -7,11 +8,12 @@ import httpx
 import openai
 import pytest
 
-from mdha.models import load_model
+from mdha.runtime.bundle.files import open_bundle, seal
 from mdha.runtime.server.app import http_server
 from mdha.runtime.server.connections import listen
 from mdha.runtime.server.registry import Registry
 from mdha.runtime.server.settings import Settings
+from tests.support.bundles import copied
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
 
@@ -57,10 +59,7 @@ def intercept(server, name, monkeypatch, fault):
 
 
 @pytest.fixture(scope="session")
-def chat(exported):
-    def make():
-        model = load_model("demo")
-        model._chat = {"template": TEMPLATE, "eos_token": "\n"}
-        return model
-
-    return exported("chat", make).path
+def chat(demo, tmp_path_factory):
+    path = copied(demo, tmp_path_factory.mktemp("bundles") / "chat")
+    (path / "chat.json").write_text(json.dumps({"template": TEMPLATE, "eos_token": "\n"}))
+    return seal(path, open_bundle(demo).manifest).path

@@ -173,7 +173,7 @@ def test_sighup_before_the_server_listens_is_harmless():
 
 def test_a_stateless_request_counts_once_and_may_set_its_own_timeout(exported, monkeypatch):
     tensor = {"name": "pixels", "datatype": "FP32", "shape": [1, 3, 16, 16], "data": [1] * 768}
-    with serving(exported("pictures", models.vision).path, max_queue=0) as server:
+    with serving(exported("pictures", lambda: models.vision(layers=1)).path, max_queue=0) as server:
         worker, release = server.registry.workers["pictures"], threading.Event()
         rows = [{"pixels": np.ones((1, 3, 16, 16), np.float32)}] * 40
         assert len(asyncio.run(worker.run(rows))) == 40

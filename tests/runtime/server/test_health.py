@@ -34,7 +34,7 @@ def ask(server, name, value=1):
 
 @pytest.fixture
 def server(tiny, exported):
-    with serving(tiny.path, exported("pictures", models.vision).path) as running:
+    with serving(tiny.path, exported("pictures", lambda: models.vision(layers=1)).path) as running:
         yield running
 
 

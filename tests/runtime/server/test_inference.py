@@ -21,15 +21,15 @@ class AcrossTheBatch(torch.nn.Module):
 @pytest.fixture(scope="module")
 def made(exported):
     return {
-        "states": exported("states", models.encoder),
-        "pictures": exported("pictures", models.vision),
+        "states": exported("one-layer encoder", lambda: models.encoder(layers=1)),
+        "pictures": exported("pictures", lambda: models.vision(layers=1)),
         "mixing": exported("mixing", AcrossTheBatch, example_inputs={"x": torch.randn(3, 4)}),
     }
 
 
 @pytest.fixture(scope="module")
 def server(made):
-    with serving(*(bundle.path for bundle in made.values())) as running:
+    with serving(*(f"{name}={bundle.path}" for name, bundle in made.items())) as running:
         yield running
 
 

@@ -16,7 +16,7 @@ from tests.support.models import close, ids
 
 @pytest.fixture(scope="module")
 def embedder(exported):
-    return exported("embedder", lambda: models.encoder(output="embedding"), max_batch=4)
+    return exported("embedder", lambda: models.encoder(output="embedding", layers=1), max_batch=4)
 
 
 @pytest.fixture(scope="module")

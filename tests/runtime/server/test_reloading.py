@@ -31,7 +31,7 @@ BODY = {"model": "m", "prompt": [1, 2, 3], "max_tokens": 8, "temperature": 0}
 
 @pytest.fixture(scope="module")
 def second(exported):
-    return exported("second", lambda: models.decoder(seed=1, layers=1), max_batch=2, label='v2 "ü"')
+    return exported("second", lambda: models.decoder(seed=1, layers=1), max_length=40, max_batch=2, label='v2 "ü"')
 
 
 @pytest.fixture(scope="module")
