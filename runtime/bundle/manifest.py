@@ -188,8 +188,9 @@ class Manifest(Record):
 
     @property
     def takes_features(self) -> bool:
-        """Whether an encoder-decoder's source is tensors, and not ids."""
-        return "encoder" in self.graphs and self.text is not None and not self.text.source_vocab_size
+        """Whether an encoder-decoder's source is tensors, and not ids. Format 1 has only ids, counted or not."""
+        uncounted = self.text is not None and not self.text.source_vocab_size
+        return "encoder" in self.graphs and uncounted and self.format_version > 1
 
     @property
     def raw_inputs(self) -> list[str]:

@@ -10,9 +10,11 @@ from mdha.runtime import Model, load
 from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.engine.settings import SamplingParams
 from mdha.runtime.loading import open_backend
+from mdha.runtime.parity.cases import load_cases
 from mdha.runtime.state.buffers import StateBuffers
 from tests.export.tasks.test_families import FAMILIES
 from tests.runtime.engine.test_interrupts import interrupted
+from tests.support.bundles import RELEASED
 from tests.support.models import VOCAB, close, full_pass, ids
 
 
@@ -78,6 +80,15 @@ def test_an_encoder_decoder_scores_from_its_source(exported):
     with load(made.path, "cpu", threads=1) as model:
         for tokens, scores in zip(sequences, model.score(sequences, source=source), strict=True):
             close(scores, expected(made.model(torch.tensor([source]), torch.tensor([tokens]))[0], tokens))
+
+
+def test_a_format_1_encoder_decoder_takes_ids_and_gives_its_recorded_choices():
+    case = load_cases(path := RELEASED / "encoder-decoder-int4")[0]
+    row, likeliest = case.rows[0], case.expected["source"].arrays["ids"][:, :2]
+    with load(path, "cpu", threads=1) as model:
+        chosen = model.logits(row.tokens[:-1], source=row.source).argmax(1)
+        assert (chosen[row.scored, None] == likeliest[: len(row.scored)]).any(1).all()  # int4 may swap the two.
+        assert model.generate(row.source, 1).token_ids
 
 
 def test_text_is_scored(demo):
