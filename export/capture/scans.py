@@ -1,17 +1,16 @@
 """The field's named scans, as the one recurrence op. Their chunked code would pin the length of a trace.
 
 transformers, flash-linear-attention and mamba_ssm share these functions' arguments. The gate's reference runs the
-originals, and so checks each swap. Only flash-linear-attention's need a GPU, and its plain functions stand for them.
+originals, and so checks each swap. Only flash-linear-attention's need a GPU, and `fla_reference` stands for them.
 """
 
-import importlib
 import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
-from typing import Any, NamedTuple
+from functools import partial, wraps
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 
 from mdha.errors import InputError
 
+from .fla_reference import plain_delta_rule
 from .operators import last_state, recurrence
 from .places import own_place, scopes_of
 from .refusals import refused_by
@@ -29,21 +29,11 @@ _NAMES |= {"delta_bias": "dt_bias", "delta_softplus": "dt_softplus", "initial_st
 _NAMES |= dict.fromkeys(("output_final_state", "return_final_states", "return_last_state"), "gives_state")
 _NO_EFFECT = {"chunk_size", "disable_recompute", "safe_gate", "use_mambapy", "use_associative_scan", "use_graph"}
 _NO_EFFECT |= {"max_num_seqs"}
+_GATE = {"use_gate_in_kernel", "A_log", "dt_bias"}
 _LIBRARIES = {"torch", "transformers", "numpy", *sys.stdlib_module_names}
 
 
-class _Delta(NamedTuple):
-    """The delta rule's operands, [B, T, heads, ...] in fp32. `q` is scaled, and `g` is by head or by key."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    g: Tensor
-    beta: Tensor
-    initial: Tensor | None
-
-
-def _delta_operands(
+def _delta_rule(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -58,8 +48,10 @@ def _delta_operands(
     lower_bound: float | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
-) -> _Delta:
-    q, k, v = q.float(), k.float(), v.float()
+    gives_state: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The tensors are [B, T, heads, ...], and `g` is by head or by key."""
+    q, k, v, dtype = q.float(), k.float(), v.float(), v.dtype
     if use_qk_l2norm_in_kernel:
         q, k = (x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
     q = q * (q.shape[3] ** -0.5 if scale is None else scale)
@@ -69,29 +61,10 @@ def _delta_operands(
         g = g if dt_bias is None else g + dt_bias.view(g.shape[2:])
         rates = 1 if A_log is None else A_log.exp().view(-1, *[1] * (g.dim() - 3))
         g = -rates * F.softplus(g) if lower_bound is None else lower_bound * (rates * g).sigmoid()
-    if beta is not None and beta.dim() > 3:
-        raise refused_by(
-            "gives the delta rule a beta for each value, which has no rule; give one for each head", own_place()
-        )
     beta = torch.ones_like(v[..., 0]) if beta is None else beta.float()
     beta = beta.sigmoid() * (1 + allow_neg_eigval) if use_beta_sigmoid_in_kernel else beta
-    return _Delta(q, k, v, g, beta, initial_state)
-
-
-def _delta_rule(gives_state: bool = False, **arguments: Any) -> tuple[Tensor, Tensor | None]:
-    q, k, v, g, beta, initial = _delta_operands(**arguments)
-    results = recurrence(q, k, v, g[..., None] if g.dim() == 4 else g[..., None, None], beta, initial)
-    state = last_state(results, [v.shape[0], *k.shape[2:], v.shape[3]]) if gives_state else None
-    return results.to(arguments["v"].dtype), state
-
-
-def _plain_delta_rule(gives_state: bool = False, **arguments: Any) -> tuple[Tensor, Tensor | None]:
-    """By flash-linear-attention's own plain functions."""
-    q, k, v, g, beta, initial = _delta_operands(**arguments)
-    rule = "kda" if g.dim() == 4 else "gated_delta_rule"
-    plain = getattr(importlib.import_module(f"fla.ops.{rule}.naive"), f"naive_recurrent_{rule}")
-    results, state = plain(q, k, v, g=g, beta=beta, scale=1.0, initial_state=initial, output_final_state=gives_state)
-    return results.to(arguments["v"].dtype), state
+    results = recurrence(q, k, v, g[..., None] if g.dim() == 4 else g[..., None, None], beta, initial_state)
+    return results.to(dtype), last_state(results, [v.shape[0], *k.shape[2:], v.shape[3]]) if gives_state else None
 
 
 def _mamba2(
@@ -152,29 +125,35 @@ _STAND_INS: dict[str, Function] = {
 
 
 def _in_place_of(original: Function, stand_in: Function) -> Function:
-    """Takes the original's arguments. What that drops into its `**kwargs` is read only by the GPU kernels."""
-    signature, known = inspect.signature(original), set(inspect.signature(stand_in).parameters)
-    known |= inspect.signature(_delta_operands).parameters.keys() if "arguments" in known else set()
+    """Takes the original's arguments. Of its `**kwargs` a plain function reads none, and a kernel only the gate's."""
+    signature, known = inspect.signature(original), inspect.signature(stand_in).parameters.keys()
 
     @wraps(original)
     def swapped(*args: Any, **kwargs: Any) -> Any:
         (bound := signature.bind(*args, **kwargs)).apply_defaults()
         rest = bound.arguments.pop("kwargs", {})
-        given = {
-            _NAMES.get(name, name): x for name, x in (bound.arguments | (rest if _is_kernel(original) else {})).items()
-        }
+        rest = rest if _is_kernel(original) else {}
+        given = {_NAMES.get(name, name): x for name, x in (bound.arguments | rest).items()}
+        read = known - (rest.keys() - _GATE)
         if given.get("initial_state") is None and not given.get("gives_state"):  # Then the state's layout is moot.
             given |= dict.fromkeys(given.keys() & {"state_v_first", "transpose_state_layout"})
-        for name in sorted(given.keys() - known - _NO_EFFECT):
+        for name in sorted(given.keys() - read - _NO_EFFECT):
             if given[name] is not None and given[name] is not False:
-                raise refused_by(f"calls {original.__name__} with {name}, which has no rule; leave it out", own_place())
-        return stand_in(**{name: x for name, x in given.items() if name in known})
+                raise refused_by(f"calls {_name(original)} with {name}, which has no rule; leave it out", own_place())
+        if given.get("beta") is not None and given["beta"].dim() > 3:
+            cause = "gives the delta rule a beta for each value, which has no rule; give one for each head"
+            raise refused_by(cause, own_place())
+        return stand_in(**{name: x for name, x in given.items() if name in read})
 
     return swapped
 
 
-def _is_kernel(function: Function) -> bool:
+def _name(function: Function) -> str:
     """A copy of a module has copies of its functions, which know only what they wrap."""
+    return str(inspect.unwrap(function).__name__)
+
+
+def _is_kernel(function: Function) -> bool:
     return inspect.unwrap(function).__module__.startswith("fla.")
 
 
@@ -189,11 +168,9 @@ def _scans_of(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Function
     packages = [vars(x) for name, x in list(sys.modules.items()) if x and name.split(".")[:2] == ["fla", "ops"]]
     for scope in {id(x): x for x in [*scopes, *helpers, *packages]}.values():
         for name, x in list(scope.items()):
-            if isinstance(x, nn.Module) and hasattr(
-                x, "kernel_layer_name"
-            ):  # The `kernels` package wraps functions so.
+            if isinstance(x, nn.Module) and hasattr(x, "kernel_layer_name"):  # As the `kernels` package wraps one.
                 x = inspect.getclosurevars(type(x).forward).nonlocals.get("func")
-            if inspect.isfunction(x) and inspect.unwrap(x).__name__ in _STAND_INS:
+            if inspect.isfunction(x) and _name(x) in _STAND_INS:
                 yield scope, name, x
 
 
@@ -211,7 +188,7 @@ def as_recurrences(module: nn.Module) -> Any:
     """For tracing. A function of the user's that is named like a kernel may be anything, so it is read as it stands."""
 
     def choose(function: Function) -> Function | None:
-        name = inspect.unwrap(function).__name__
+        name = _name(function)
         return None if name in _KERNELS and not _is_kernel(function) else _STAND_INS[name]
 
     return _swapping(module, choose)
@@ -224,7 +201,7 @@ def on_the_cpu(module: nn.Module) -> Any:
             raise InputError(
                 f"{path} is fla's {type(part).__name__}, which needs a GPU; use torch's own layers in its place"
             )
-    return _swapping(module, lambda function: _plain_delta_rule if _is_kernel(function) else None)
+    return _swapping(module, lambda x: partial(plain_delta_rule, _name(x)) if _is_kernel(x) else None)
 
 
 def needs_a_gpu(module: nn.Module) -> bool:

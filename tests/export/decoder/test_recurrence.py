@@ -9,8 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mdha import InputError
+from mdha import InputError, ParityError
 from mdha.export import assert_parity, export
+from mdha.export.capture import scans
 from mdha.export.verification.gate import run_gate
 from mdha.plugins import native
 from mdha.runtime import load
@@ -27,7 +28,7 @@ from tests.export.decoder.checks import IDS, follows_its_full_pass, generator, o
 from tests.export.decoder.decoders import BLOCK, VOCAB, Stack
 from tests.export.decoder.hybrids import KEY, OTHERS, SCANS, Recurrent, hybrid
 from tests.support.bundles import copied, edited
-from tests.support.models import close, full_pass, ids
+from tests.support.models import close, full_pass, ids, randomised
 
 slow = pytest.mark.slow
 OPTIONS = {"example_inputs": {"idx": IDS}, "task": "generate", "max_length": BLOCK, "max_batch": 4}
@@ -221,27 +222,41 @@ def test_a_real_engine_builds_with_no_loop_and_passes_its_replay(made, prepare, 
 
 @pytest.fixture
 def fla(monkeypatch):
-    """Stands in for flash-linear-attention: a kernel that cannot run here, and its plain function."""
+    """Stands in for flash-linear-attention: kernels that cannot run here, and its plain functions."""
 
-    def chunk_gated_delta_rule(q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False, **kwargs):
-        raise RuntimeError("0 active drivers")
+    def plain(scan):
+        def run(q, k, v, g, beta, scale, initial_state, output_final_state):
+            return scan(q * (scale * KEY**0.5 if scale else 1), k, v, g, beta, 16)
 
-    def plain(q, k, v, beta, g, scale, initial_state, output_final_state):
-        return hybrids.torch_chunk_gated_delta_rule(q * scale * KEY**0.5, k, v, g, beta, 16)
+        return run
 
-    chunk_gated_delta_rule.__module__ = "fla.ops.gated_delta_rule.chunk"
-    name = "fla.ops.gated_delta_rule.naive"
-    monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(naive_recurrent_gated_delta_rule=plain))
-    monkeypatch.setitem(globals(), "kernel", chunk_gated_delta_rule)
+    def scaled(g, A_log, dt_bias):
+        return A_log.exp()[:, None], g + dt_bias.view(4, KEY)
+
+    files = {
+        "gated_delta_rule.naive": {"naive_recurrent_gated_delta_rule": plain(hybrids.torch_chunk_gated_delta_rule)},
+        "gated_delta_rule.gate": {"naive_gdn_gate": lambda g, A_log, bias: A_log.exp() * F.logsigmoid(-g - bias)},
+        "kda.naive": {"naive_recurrent_kda": plain(hybrids.chunk_kimi_delta_attention)},
+        "kda.gate": {"naive_kda_lowerbound_gate": lambda *given: given[3] * torch.mul(*scaled(*given[:3])).sigmoid()},
+    }
+    for name, functions in files.items():
+        monkeypatch.setitem(sys.modules, f"fla.ops.{name}", types.SimpleNamespace(**functions))
+    for kernel in (chunk_gated_delta_rule, chunk_kda):
+        monkeypatch.setattr(kernel, "__module__", "fla.ops.chunk")
 
 
-kernel = None
+def chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=False, **kwargs):
+    raise RuntimeError("0 active drivers")
+
+
+def chunk_kda(q, k, v, g, beta, scale, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval, **kwargs):
+    raise RuntimeError("0 active drivers")
 
 
 def by_the_kernel(**options):
     def scan(q, k, v, gates, rates):
-        decay, beta = rates[0] * F.softplus(gates[..., :4]), gates[..., 4:].sigmoid()
-        return kernel(q, k, v, g=decay, beta=beta, use_qk_l2norm_in_kernel=True, **options)[0]
+        gate = {"use_gate_in_kernel": True, "A_log": (-rates[0]).log(), "dt_bias": torch.zeros(4)} | options
+        return chunk_gated_delta_rule(q, k, v, gates[..., :4], gates[..., 4:].sigmoid(), True, **gate)[0]
 
     return Stack(Recurrent(scan, 8, (1, 4)))
 
@@ -254,5 +269,28 @@ def test_a_gpu_kernel_is_held_to_its_packages_plain_function_and_the_report_says
     module.layers[0].scan = hybrids.gated_delta
     with load(tmp_path / "b", "cpu", threads=1) as model:
         follows_its_full_pass(model, module, 0)
-    with pytest.raises(InputError, match="with cu_seqlens"):
-        generator(by_the_kernel(cu_seqlens=torch.tensor([0, 9])), tmp_path / "b")
+
+
+@pytest.mark.parametrize("options", [{"cu_seqlens": torch.tensor([0, 9])}, {"lower_bound": -5}], ids=min)
+def test_an_argument_that_has_no_rule_or_that_the_kernel_drops_is_refused(fla, options, tmp_path):
+    with pytest.raises(InputError, match=f"with {min(options)}"):
+        generator(by_the_kernel(**options), tmp_path / "b")
+
+
+def test_the_trace_reads_a_kernels_gates_as_the_package_does(fla):
+    def scan(q, k, v, gates, rates):
+        gate = {"use_gate_in_kernel": True, "A_log": rates[:, 0], "dt_bias": rates.flatten()}
+        decay, beta = gates[..., 4:].unflatten(2, (4, KEY)), gates[..., :4]
+        return chunk_kda(q, F.normalize(k, dim=-1), v, decay, beta, 0.7, -2.0, True, True, **gate)[0]
+
+    module, found = randomised(Stack(Recurrent(scan, 4 + 4 * KEY, (4, KEY)))), []
+    for swap in (scans.as_recurrences, scans.on_the_cpu):
+        with torch.no_grad(), swap(module):
+            found.append(module(IDS))
+    close(*found)
+
+
+def test_the_gate_sees_a_fault_in_how_the_trace_reads_them(fla, tmp_path, monkeypatch):
+    monkeypatch.setattr(scans, "F", types.SimpleNamespace(softplus=F.relu))
+    with pytest.raises(ParityError, match="logits"):
+        generator(by_the_kernel(), tmp_path / "b")
