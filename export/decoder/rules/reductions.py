@@ -15,7 +15,7 @@ from ..convolution import folded_sum
 from ..ir import Cells, Term
 from ..time_tensor import MIXES, Context, TimeTensor, Value
 from . import attention, recurrence, time_axis
-from .elementwise import rank
+from .elementwise import broadcast, rank
 
 
 def over(
@@ -141,9 +141,16 @@ def vector_norm(
 
 def softmax(context: Context, x: TimeTensor, dim: int, *_: Any) -> TimeTensor:
     name = context.node.target.overloadpacket.__name__.removeprefix("_")
-    if name == "softmax" and len(x.axes) == 2 and x.axis_at(dim):
+    if len(x.axes) != 2 or not x.axis_at(dim):
+        return softmax_within(context, name, x, dim)
+    if name == "softmax":
         return attention.weights(context, x, dim)
-    return softmax_within(context, name, x, dim)
+
+    def apply(function: str, *values: TimeTensor) -> Any:
+        return broadcast(context, partial(pointwise, context.terms, function), values)
+
+    x = apply("sub", x, attention.summary(context, "amax", x, dim, True))
+    return apply("sub", x, apply("log", attention.summary(context, "sum", apply("exp", x), dim, True)))
 
 
 def softmax_within(context: Context, name: str, x: TimeTensor, dim: int) -> TimeTensor:

@@ -34,7 +34,7 @@ def plus_one(q, k, v, epsilon=0.0):
 
 
 def from_the_token(q, k, v, project):
-    return torch.cat([masked(q, k), project(q)], -1).softmax(-1)[..., :-1] @ v
+    return torch.cat([masked(q, k), project(q)], -1).log_softmax(-1).exp()[..., :-1] @ v
 
 
 def zero_key(q, k, v, sink):
