@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .dataflow import Call, Dataflow, observe
+from .loops import ROUNDS
+from .nodes import name_of
 from .places import Place, is_library
 from .refusals import Refusal, line_of
 from .tracing import Trace
@@ -39,12 +41,19 @@ class Audit:
         self._steps, self._reads = set[Place | str | None](), set[Place]()
         self.constants: set[int] = set()
         """The whole numbers that met the inputs' in any run so far."""
-        for trace in (trace for trace in traces if trace.program is not None):
-            self._reads |= trace.reads
-            self._steps |= _steps_of(trace)
+        loops = False
+        for trace in traces:
+            if trace.program is not None:
+                self._reads |= trace.reads
+                self._steps |= _steps_of(trace)
+                loops |= any(name_of(node) == "looped" for node in trace.program.graph.nodes)
+        if loops:  # The trace saw its first rounds alone, and a later one may do more.
+            name = next(iter(inputs))
+            with suppress(_Raised):
+                self._steps |= self._run({**inputs, name: inputs[name][:, :ROUNDS]}).steps.keys()
+                self.check(inputs, "in a later round of its loop")
         with suppress(_Raised):
-            first = self._run(inputs)
-            self._steps |= first.steps.keys()
+            self._steps |= self._run(inputs).steps.keys()
 
     def check(self, inputs: Mapping[str, Tensor], what: str) -> None:
         """Raises `Hidden`. `what` describes the inputs. Where the module raises, there is nothing to compare."""

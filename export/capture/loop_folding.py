@@ -17,8 +17,12 @@ from .nodes import ancestors, call, descendants, name_of
 from .refusals import refused
 
 _UNLIKE = (
-    "computes something else for each token of its loop, as from a Python number that changes; "
-    "keep that in a tensor, or compute it from the loop's index with torch"
+    "computes something else for each token of its loop, as from a Python number that changes or a list that grows; "
+    "carry that in a tensor of a fixed shape, and stack one loop's results before another reads them"
+)
+_GROWS = (
+    "carries a value over two tokens, or one that grows; carry one tensor of a fixed shape, "
+    "and stack one loop's results before another reads them"
 )
 
 
@@ -132,10 +136,7 @@ class _Folding:
                 used.add(node)
                 if node in self._carried:
                     if node not in following or node.meta["val"].shape != self._earlier[node].meta["val"].shape:
-                        raise refused(
-                            "carries a value over two tokens, or one that grows; carry one tensor of a fixed shape",
-                            node,
-                        )
+                        raise refused(_GROWS, node)
                     carried[node] = following[node]
                     waiting.append(carried[node])
                 elif node in self._varying and node not in self._scanned:

@@ -25,6 +25,9 @@ from .refusals import AHEAD, refused_by
 from .rnn import LAYERS, run_layers
 
 ROUNDS = 3
+_BRANCHES = "branches on the token's place in a loop; use torch.where with the positions instead"
+_BACKWARDS = f"{AHEAD}: it loops from the last token to the first"
+_CATS = ("cat", "concat", "concatenate")
 
 
 def _refusal(cause: str) -> InputError:
@@ -53,13 +56,15 @@ class Step:
 
     def tensor(self) -> Tensor:
         length: Any = self.loops.length
-        return torch.arange(length)[self.token] + self.offset
+        place = torch.arange(length)[self.token] + self.offset
+        self.loops.places[id(place)] = place
+        return place
 
     def compared(self, test: Callable[[Any, Any], bool], other: Any) -> bool:
         """Only the first token may take another path than the rest."""
         plain = isinstance(other, int | float) and other < 2 + self.offset
         if not plain or test(1 + self.offset, other) != test(math.inf, other):
-            raise _refusal("branches on the token's place in a loop; use torch.where with the positions instead")
+            raise _refusal(_BRANCHES)
         return test(self.token + self.offset, other)
 
     @classmethod
@@ -82,6 +87,8 @@ class _Loop:
     ends: list[Tensor] = field(default_factory=list)
     rows: dict[tuple[int, int], tuple[Tensor, dict[int, Tensor]]] = field(default_factory=dict)
     """By a tensor's id and its time axis: the tensor, and a copy of each row that a round has read or written."""
+    grown: dict[int, tuple[Tensor, list[Tensor], int]] = field(default_factory=dict)
+    """By its id: a tensor to which each round since the first has joined a row, its parts, and the axis."""
 
 
 class _Tokens:
@@ -107,7 +114,7 @@ class _Tokens:
         return self._loops.length - self._start
 
     def __reversed__(self) -> Iterator[Any]:
-        raise _refusal(f"{AHEAD}: it loops from the last token to the first")
+        raise _refusal(_BACKWARDS)
 
 
 def _len(x: Any) -> Any:
@@ -123,6 +130,10 @@ class Loops(TorchFunctionMode):
         self.running: _Loop | None = None
         self._rounds: dict[int, tuple[Tensor, _Loop, int]] = {}
         """By a tensor's id: the tensor, and the round that it comes from."""
+        self.places: dict[int, Tensor] = {}
+        """By their ids, the tensors that follow from a loop's index alone."""
+        self._whole: dict[int, tuple[Tensor, Tensor]] = {}
+        """By its id: a tensor that a loop has grown, and what stands for it from there on."""
 
     @contextmanager
     def within(self, scopes: Iterable[dict[str, Any]]) -> Iterator[None]:
@@ -148,6 +159,9 @@ class Loops(TorchFunctionMode):
                 if not {1, 2} <= rows.keys():
                     raise _refusal("writes to a view that the loop makes anew for each token; index the tensor itself")
                 x.copy_(looped([rows.get(0, x.select(dim, 0)), rows[1], rows[2]], loop.ends, self.length, dim))
+        for x, (first, *later), dim in loop.grown.values():
+            if len(later) == ROUNDS - 1:
+                self._whole[id(x)] = x, self._stacked([*first.unbind(dim), *(y.squeeze(dim) for y in later)], loop, dim)
 
     def following(self, loop: _Loop, start: int) -> Iterator[Step]:
         if loop.token != start or loop.ends:
@@ -164,6 +178,8 @@ class Loops(TorchFunctionMode):
         start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
         if self._is_length(stop) and type(start) is type(step) is int and start in (0, 1) and step == 1:
             return _Tokens(self, start, lambda step: step)
+        if type(step) is int and step == -1 and self._is_length(start + 1):
+            raise _refusal(_BACKWARDS)
         return builtins.range(*bounds)
 
     def _enumerate(self, items: Iterable[Any], start: int = 0) -> Iterator[tuple[Any, Any]]:
@@ -174,6 +190,10 @@ class Loops(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if self._whole:
+            args, kwargs = tree_map_only(Tensor, lambda x: self._whole.get(id(x), (x, x))[1], (args, kwargs))
+        if name in ("__bool__", "__index__") and id(args[0]) in self.places:
+            raise _refusal(_BRANCHES)
         if (
             name in LAYERS
             and isinstance(args[1], Tensor | tuple | list)
@@ -182,12 +202,12 @@ class Loops(TorchFunctionMode):
             with self:
                 return run_layers(self.rounds, name, *args)
         named = {"dim" if key == "axis" else key: x for key, x in kwargs.items()}
-        if name in ("unbind", "split", "__iter__") and (tokens := self._pieces(name, *args, **named)):
+        if name == "chunk" and args[1:] and self._is_length(args[1]):
+            if tokens := self._pieces("split", args[0], 1, *args[2:], **named):
+                return tokens
+        elif name in ("unbind", "split", "__iter__") and (tokens := self._pieces(name, *args, **named)):
             return tokens
-        if (
-            name in ("stack", "cat", "concat", "concatenate")
-            and (joined := self._joined(name, *args, **named)) is not None
-        ):
+        if name in ("stack", *_CATS) and (joined := self._joined(name, *args, **named)) is not None:
             return joined
         if name in ("select", "narrow") and any(isinstance(x, Step) for x in args) and args[3:] in ((), (1,)):
             index = args[2] if name == "select" else slice(args[2], args[2] + 1)
@@ -203,24 +223,33 @@ class Loops(TorchFunctionMode):
                 args, kwargs = tree_map_only(Step, Step.tensor, (args, kwargs))
         result = func(*args, **kwargs)
         self._note(result, args)
+        if name in _CATS and self.running is not None:
+            self._note_growth(self.running, result, *args, **named)
         return result
 
+    def _note_growth(self, loop: _Loop, result: Tensor, tensors: Sequence[Tensor], dim: int = 0, **_: Any) -> None:
+        dim %= result.dim()
+        sizes = [x.shape[dim] for x in tensors if x.dim() == result.dim()]
+        if len(tensors) == len(sizes) == 2 and all(type(size) is int for size in sizes) and sizes[0] >= sizes[1] == 1:
+            _, parts, axis = loop.grown.get(id(tensors[0]), (None, [tensors[0]], dim))
+            if axis == dim and len(parts) == loop.token:
+                loop.grown[id(result)] = result, [*parts, tensors[1]], dim
+
     def _note(self, result: Any, args: Any) -> None:
-        """After its loop, what is made of a round's tensor belongs to that round too."""
+        """After its loop, what is made of rounds' tensors belongs to the latest of them."""
         made = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        given = [x for x in tree_leaves(args) if isinstance(x, Tensor)] if self.places else []
+        if given and all(id(x) in self.places for x in given):
+            self.places |= {id(x): x for x in made}
         if (loop := self.running) is not None:
             loop.made += made
             self._rounds |= {id(x): (x, loop, loop.token) for x in made}
-        elif self._rounds and (found := next((self._rounds[id(x)] for x in args if id(x) in self._rounds), None)):
-            self._rounds |= {id(x): (x, *found[1:]) for x in made}
+        elif found := [self._rounds[id(x)] for x in args if id(x) in self._rounds]:
+            self._rounds |= {id(x): (x, *max(found, key=lambda entry: entry[2])[1:]) for x in made}
 
     def _pieces(self, name: str, x: Tensor, *args: Any, **kwargs: Any) -> _Tokens | None:
         sizes: Sequence[Any] = (args[:1] or [kwargs.get("split_size")]) if name == "split" else [1]
-        size, dim, *_ = (
-            *sizes,
-            *args[name == "split" :],
-            kwargs.get("dim", 0),
-        )
+        size, dim, *_ = *sizes, *args[name == "split" :], kwargs.get("dim", 0)
         if type(size) is not int or size != 1 or not x.dim() or not self._is_length(x.shape[dim]):
             return None
         before = [slice(None)] * (dim % x.dim())
@@ -231,6 +260,8 @@ class Loops(TorchFunctionMode):
         """The last three are those of a finished loop's rounds, or of the round before each."""
         if isinstance(tensors, _Tokens):
             raise _refusal("splits the tokens and joins them again; transpose them instead")
+        if [self._rounds.get(id(x), ())[2:] for x in tensors] == [(2,), (1,), (0,)]:
+            raise _refusal(f"{AHEAD}: it joins its loop's results from the last to the first")
         found = [self._rounds.get(id(x)) for x in tensors[-2:]] if len(tensors) >= ROUNDS else [None]
         if found[-1] is None or found[-1][1] is self.running or not found[-1][2] or len(found[-1][1].ends) < 2:
             return None
@@ -240,7 +271,9 @@ class Loops(TorchFunctionMode):
         dim %= tensors[-1].dim() + (name == "stack")
         if name != "stack" and tensors[-1].shape[dim] != 1:
             return None
-        rows = [x if name == "stack" else x.squeeze(dim) for x in tensors]
+        return self._stacked([x if name == "stack" else x.squeeze(dim) for x in tensors], loop, dim)
+
+    def _stacked(self, rows: list[Tensor], loop: _Loop, dim: int) -> Tensor:
         result: Tensor = looped(rows[-ROUNDS:], loop.ends, self.length, dim)
         return torch.cat([torch.stack(rows[:-ROUNDS], dim), result], dim) if rows[:-ROUNDS] else result
 

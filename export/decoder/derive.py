@@ -56,9 +56,15 @@ class Derivation:
         def of_cells(cells: Cells) -> Any:
             return sorted((known[term], content(at), content(local)) for term, at, local in self.terms.split(cells))
 
-        for term in self.terms.ancestors([self.logits]):
-            data = {name: of(x) for name, x in term.data.items() if name not in ("keys", "written")}
-            known[term] = hashlib.blake2b(repr((term.kind, data, list(map(of_cells, term.args)))).encode()).digest()
+        loops = [term.data for term in self.terms.ancestors([self.logits]) if term.kind == "loop"]
+        carried = {term: at for loop in loops for at, term in enumerate(self.terms.owners(loop["carried"]))}
+        for term in self.terms.ancestors([self.logits, *(loop[x] for loop in loops for x in ("next", "result"))]):
+            if term.kind == "loop":  # The terms of its body lead to its arguments.
+                data, args = {"initial": term.data["initial"]}, [term.data["next"], term.data["result"]]
+            else:
+                data, args = {x: y for x, y in term.data.items() if x not in ("keys", "written")}, term.args
+            parts = term.kind, carried.get(term), of(list(data.items())), list(map(of_cells, args))
+            known[term] = hashlib.blake2b(repr(parts).encode()).digest()
         return hashlib.blake2b(repr(of_cells(self.logits)).encode()).digest()
 
 

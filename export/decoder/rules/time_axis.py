@@ -64,6 +64,8 @@ def cut(context: Context, x: TimeTensor, dim: int, start: Any, end: Any, step: i
     if len(x.axes) == 2:
         return pair_layout.cut(context, x, dim, first, stop)
     axis = _plain(x, dim)
+    if first[:2] == stop[:2] == (0, 0):
+        return torch.empty(x.cells.narrow(dim, 0, 0).shape, dtype=context.result.dtype)
     if (first.factor, stop.factor) == (0, 1):
         tail = stop.extra - x.lead
         blame, foot = x.blame if tail > 0 else None, x.foot[: max(tail, 0)]

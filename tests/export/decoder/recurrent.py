@@ -80,6 +80,14 @@ def by_index(x, cell):
     return torch.stack(results, axis=1)
 
 
+def grown(x):
+    h, out = 0, x[:, :0]
+    for row in x.chunk(x.shape[1], 1):
+        h = (0.5 * h + row).tanh()
+        out = torch.cat([out, h], 1)
+    return out
+
+
 def keyed(function):
     return Apply(function, nn.Linear(WIDTH, 4), nn.Linear(WIDTH, 4))
 
@@ -95,6 +103,7 @@ LOOPS = {
     "LSTM": lambda: Apply(lambda x, rnn: rnn(x)[0], nn.LSTM(WIDTH, 2 * WIDTH, 3, batch_first=True, proj_size=WIDTH)),
     "GRU": lambda: Apply(lambda x, rnn: rnn(x.transpose(0, 1))[0].transpose(0, 1), nn.GRU(WIDTH, WIDTH, bias=False)),
     "RNN": lambda: Apply(lambda x, rnn: rnn(x)[0], nn.RNN(WIDTH, WIDTH, batch_first=True)),
+    "grown": lambda: Apply(grown),
     "log space": lambda: Apply(in_log_space),
 }
 SUMS = {"linear attention": lambda: keyed(linear_attention), "integers": lambda: Apply(counted)}

@@ -25,7 +25,7 @@ def check(module, path, **options):
 @pytest.mark.parametrize(
     "names",
     [
-        ("fast weights", "from the second", "zipped", "GRU"),
+        ("fast weights", "from the second", "zipped", "grown", "GRU"),
         *(pytest.param((x,), marks=pytest.mark.slow) for x in LOOPS),
     ],
     ids=", ".join,
@@ -71,6 +71,19 @@ def loop(step, after=lambda rows, h: torch.stack(rows, 1)):
     return forward
 
 
+def test_both_sides_of_a_branch_on_the_length_may_hold_a_loop_if_it_is_the_same(tmp_path):
+    def branching(short):
+        def forward(x):
+            rate = 0.5 if x.shape[1] > 20 else short
+            return loop(lambda x, t, h: rate * h + x[:, t])(x)
+
+        return Stack(Apply(forward))
+
+    check(branching(0.5), tmp_path / "b")
+    with pytest.raises(InputError, match="something else on the other side"):
+        generator(branching(0.500001), tmp_path / "b")
+
+
 def with_a_python_number(x):
     rate, rows = 1.0, []
     for t in range(x.shape[1]):
@@ -78,7 +91,24 @@ def with_a_python_number(x):
     return torch.stack(rows, 1)
 
 
+def with_a_counter(x):
+    h, rows = 0, []
+    for row in x.unbind(1):
+        if len(rows) == 5:
+            h = h * 1.00001
+        rows.append(h := h + row)
+    return torch.stack(rows, 1)
+
+
+def backwards(x):
+    return torch.stack([x[:, t] for t in range(x.shape[1] - 1, -1, -1)], 1)
+
+
 REFUSED = {
+    "a counter": (with_a_counter, "in a later round of its loop"),
+    "a period": (loop(lambda x, t, h: x[:, t] if t % 8 == 0 else h), "branches on the token's place"),
+    "backwards": (backwards, "from the last token to the first"),
+    "turned round": (loop(lambda x, t, h: h + x[:, t], lambda rows, h: torch.stack(rows[::-1], 1)), "looks ahead"),
     "a later token": (loop(lambda x, t, h: h + torch.cat([x, x], 1)[:, t + 1]), "looks ahead"),
     "a branch": (loop(lambda x, t, h: h + x[:, t] if t < 30 else h), "branches on the token's place"),
     "all so far": (loop(lambda x, t, h: x[:, : t + 1].mean(1)), "several tokens in each round"),
