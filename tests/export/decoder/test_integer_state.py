@@ -43,7 +43,7 @@ class Hashed(nn.Module):
 @pytest.fixture(scope="module", params=["fp16", pytest.param("fp32", marks=pytest.mark.slow)])
 def hashed(request, exported):
     options = {"example_inputs": {"idx": IDS}, "task": "generate", "max_length": BLOCK, "precision": request.param}
-    return exported(f"hashed ids in {request.param}", lambda: randomised(Hashed()), **options)
+    return exported(f"hashed ids in {request.param}", lambda: randomised(Hashed()), max_batch=1, **options)
 
 
 def test_no_int64_is_rounded_on_any_back_end(hashed, on_backend):

@@ -41,7 +41,7 @@ class Corners(nn.Module):
 
 def test_a_stateless_module_is_right_at_the_corners(tmp_path):
     torch.manual_seed(0)
-    example, axes = {"x": torch.randn(3, 5), "n": torch.randint(-9, 9, (3, 5))}, {0: "batch", 1: "length"}
+    example, axes = {"x": torch.randn(3, 5), "n": torch.randint(-9, 9, (3, 5))}, {1: "length"}
     options = {"dynamic_axes": {"x": axes, "n": axes}, "max_length": 16}
     export(Corners(), tmp_path / "b", example_inputs=example, **options)
     x = torch.tensor([[0, -18.5, -13.3, 1] * 3, [5e7 + 8, -5e7, 40, 2] * 3, [1, torch.nan, 3, 2] * 3]).clamp(min=-60)

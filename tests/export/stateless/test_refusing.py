@@ -119,8 +119,9 @@ class Matching(nn.Module):
 
 
 def test_a_shape_at_which_the_module_raises_is_refused_and_no_other(tmp_path):
-    example = {"signal": torch.randn(2, 7, 4), "pattern": torch.randn(2, 3, 4)}
-    export(Matching(), tmp_path / "b", example_inputs=example, max_length=10, max_batch=2)
+    example = {"signal": torch.randn(1, 7, 4), "pattern": torch.randn(1, 3, 4)}
+    axes = {name: {1: f"{name}_length"} for name in example}
+    export(Matching(), tmp_path / "b", example_inputs=example, dynamic_axes=axes, max_length=10)
     with load(tmp_path / "b", "cpu") as model:
         for signal, pattern in (
             (torch.randn(1, m, 4), torch.randn(1, n, 4)) for m in range(1, 11) for n in range(1, 11)

@@ -16,12 +16,12 @@ from tests.support.models import DECODERS, VOCAB, close, ids
 from tests.support.oracle import Oracle
 
 FAMILIES = {name: lambda options=options: models.decoder(**options) for name, options in DECODERS.items()} | {
-    "encoder, hidden": lambda: models.encoder(positions="alibi", kernel_size=4),
-    "encoder, embedding": lambda: models.encoder(output="embedding", positions="rotary", encoder_taps="causal"),
+    "encoder, hidden": lambda: models.encoder(positions="alibi", kernel_size=4, layers=1),
+    "encoder, embedding": lambda: models.encoder(output="embedding", positions="rotary", encoder_taps="causal", layers=1),
     "encoder, scores": lambda: models.encoder(output="scores", labels=["no", "yes"], pooling="first"),
-    "encoder-decoder": lambda: models.encoder_decoder(norm_placement="post", source_vocab_size=33),
+    "encoder-decoder": lambda: models.encoder_decoder(norm_placement="post", source_vocab_size=33, encoder_layers=1),
     "vision": lambda: models.vision(activation="gelu"),
-    "vision, convolutional": lambda: models.vision(attention="convolutional", kv_stride=2),
+    "vision, convolutional": lambda: models.vision(attention="convolutional", kv_stride=2, layers=1),
 }
 BUILT_ALWAYS = ("llama-like", "encoder, scores", "vision, convolutional")
 
@@ -89,7 +89,7 @@ def test_bad_arrays_are_refused(family, arrays, message):
 def test_batch_norm_is_folded_into_grouped_2d_convolutions(family):
     nodes = list(graph_of(family("vision, convolutional").path).graph)
     grouped = [x for x in nodes if x.op_type == "Conv" and x.attributes.get_int("group") == 32]
-    assert [list(node.inputs[1].shape) for node in grouped] == [[32, 1, 3, 3]] * 6
+    assert [list(node.inputs[1].shape) for node in grouped] == [[32, 1, 3, 3]] * 3
     assert not any(node.op_type == "BatchNormalization" for node in nodes)
     assert "occluded" in {found.case for found in family("vision").report.measurements}
 

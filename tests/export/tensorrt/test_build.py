@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import tensorrt_rtx as trt
+import torch
 
 from mdha import BackendError, BundleError, InputError, ParityError
 from mdha.export import assert_parity, build, export, verify
@@ -45,8 +46,9 @@ def test_a_released_bundle_builds_and_passes_its_replay(name, prepare, tmp_path)
     assert "tensorrt" in assert_parity(path, backend=prepare(path, "tensorrt stand-in"), threads=1).backends
 
 
-def test_an_engine_is_reused_until_an_option_or_one_weight_changes(bundle):
-    steps = []
+def test_an_engine_is_reused_until_an_option_or_one_weight_changes(tmp_path):
+    steps, bundle = [], tmp_path / "my bundle"
+    export(torch.nn.Linear(64, 64), bundle, example_inputs={"input": torch.randn(2, 64)}, dynamic_axes={})
     assert not build(bundle, archs=["8.9"], progress=lambda *step: steps.append(step)).reused and steps
     assert build(bundle, archs=["sm_89"]).reused
     options = {"archs": ["sm89"], "workspace_bytes": 2**28}
