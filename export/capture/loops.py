@@ -194,6 +194,8 @@ class Loops(TorchFunctionMode):
             args, kwargs = tree_map_only(Tensor, lambda x: self._whole.get(id(x), (x, x))[1], (args, kwargs))
         if name in ("__bool__", "__index__") and id(args[0]) in self.places:
             raise _refusal(_BRANCHES)
+        if name == "_pack_padded_sequence":
+            raise _refusal("packs its sequences, which has no rule; give the recurrent layer the rows as they are")
         if (
             name in LAYERS
             and isinstance(args[1], Tensor | tuple | list)

@@ -10,7 +10,6 @@ from .places import Place
 
 LENGTH = "uses the sequence's length as a number, so earlier results change as it grows"
 AHEAD = "looks ahead to later tokens"
-SCAN = "is a scan ({}) along time that has no rule; write it as a Python loop over the tokens"
 
 
 class Refusal(Exception):

@@ -32,7 +32,7 @@ def pointwise(terms: Terms, name: str, *operands: Any, within: torch.dtype | Non
     counted = operands[name == "where" :]
     within = within or reduce(torch.promote_types, (terms.owners(x)[0].dtype for x in counted if isinstance(x, Tensor)))
     if within.is_complex or any(isinstance(x, Tensor) and x.is_complex() for x in operands):
-        return _complex(terms, name, operands, within)
+        return _complex(terms, name, operands)
     args = [cast(terms, x, within) if isinstance(x, Tensor) else terms.constant(x, within) for x in counted]
     args = list(torch.broadcast_tensors(*operands[: name == "where"], *args))
     if name == "where" and (chosen := terms.fixed(args[0])) is not None:
@@ -86,7 +86,7 @@ def _elementwise(terms: Terms, term: Term, key: Any) -> Cells:
     return terms.add(term, firsts.shape, key)[order].reshape(shape)
 
 
-def _complex(terms: Terms, name: str, operands: tuple[Any, ...], within: torch.dtype) -> Cells:
+def _complex(terms: Terms, name: str, operands: tuple[Any, ...]) -> Cells:
     """Complex cells hold the cell of the real part and that of the imaginary one."""
     if name != "mul" or not all(isinstance(x, Tensor) and x.is_complex() for x in operands):
         raise Refusal(f"applies {name} to complex numbers, which has no rule")

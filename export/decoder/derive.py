@@ -16,7 +16,7 @@ from mdha.errors import MdhaError, brief
 
 from ..capture.nodes import BY_SHAPE, arguments, call, descendants, is_scalar, name_of
 from ..capture.program import Program
-from ..capture.refusals import AHEAD, LENGTH, SCAN, Refusal, TooLong, module_of, refused
+from ..capture.refusals import AHEAD, LENGTH, Refusal, TooLong, module_of, refused
 from .causality import prove_causal
 from .ir import Cells, Term, Terms, content
 from .length_tables import Tabulator
@@ -202,7 +202,7 @@ def _read(context: Context, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
 
 def _no_rule(name: str) -> str:
     if "cum" in name or "scan" in name:
-        return SCAN.format(name)
+        return f"is a scan ({name}) along time that has no rule; write it as a Python loop over the tokens"
     if name.startswith("reflection_pad"):
         return f"{AHEAD}: it pads with a reflection of the sequence"
     if "batch_norm" in name:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...capture.loop_folding import Loop
-from ...capture.refusals import AHEAD, SCAN, Refusal, TooLong
+from ...capture.refusals import AHEAD, Refusal, TooLong
 from ..arithmetic import cast, pointwise
 from ..integers import from_bytes, to_bytes
 from ..ir import Cells, Term, Terms
@@ -65,7 +65,7 @@ def running(context: Context, x: TimeTensor, dim: int, name: str) -> TimeTensor:
         following = step(terms, carried, cast(terms, x.cells, dtype))
         cells = _loop(terms, [carried], [following], following, [rows[-1]])
     else:
-        raise Refusal(SCAN.format(f"{name} of integers"))
+        raise Refusal(f"takes a {name} of integers along time, which has no rule; take it of floats")
     return replace(x, cells=cells, head=tuple(terms.constant(row.to(dtype)) for row in rows[1:]), foot=())
 
 

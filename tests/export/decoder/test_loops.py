@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from mdha import InputError
 from mdha.runtime import load
@@ -105,6 +106,8 @@ def backwards(x):
 
 
 REFUSED = {
+    "packed": (lambda x: pack_padded_sequence(x, torch.full([len(x)], x.shape[1]), True).data.view_as(x), "packs"),
+    "integers": (lambda x: x * x.long().cummax(1).values, "take it of floats"),
     "a counter": (with_a_counter, "in a later round of its loop"),
     "a period": (loop(lambda x, t, h: x[:, t] if t % 8 == 0 else h), "branches on the token's place"),
     "backwards": (backwards, "from the last token to the first"),

@@ -17,7 +17,9 @@ from tests.support.oracle import Oracle
 
 FAMILIES = {name: lambda options=options: models.decoder(**options) for name, options in DECODERS.items()} | {
     "encoder, hidden": lambda: models.encoder(positions="alibi", kernel_size=4, layers=1),
-    "encoder, embedding": lambda: models.encoder(output="embedding", positions="rotary", encoder_taps="causal", layers=1),
+    "encoder, embedding": lambda: models.encoder(
+        output="embedding", positions="rotary", encoder_taps="causal", layers=1
+    ),
     "encoder, scores": lambda: models.encoder(output="scores", labels=["no", "yes"], pooling="first"),
     "encoder-decoder": lambda: models.encoder_decoder(norm_placement="post", source_vocab_size=33, encoder_layers=1),
     "vision": lambda: models.vision(activation="gelu"),
