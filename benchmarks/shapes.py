@@ -34,7 +34,4 @@ def _save(name: str, path: Path) -> None:
     config = AutoConfig.for_model(kind, **dict(zip(_FIELDS.split(), sizes, strict=True)), **more)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    if more is _HYBRID:  # As transformers starts them, its layers amplify int8's rounding past the gate's tolerances.
-        for part, weight in model.named_parameters():
-            weight.data /= 32 if part.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")) else 1
     model.save_pretrained(path)

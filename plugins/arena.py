@@ -55,13 +55,13 @@ class Arena:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         return self._reserve(data.size, lambda target: np.copyto(target, data))
 
-    def add_floats(self, inputs: int, columns: int, read: Callable[[], np.ndarray]) -> Matrix:
+    def add_floats(self, inputs: int, columns: int, read: Callable[[], np.ndarray], bits: int = 32) -> Matrix:
         """`read` gives [inputs, columns], when the arena is built."""
 
         def fill(target: np.ndarray) -> None:
-            _pack(read(), target.view(np.float32).reshape(-1, inputs, PANEL))
+            _pack(read(), target.view(f"float{bits}").reshape(-1, inputs, PANEL))
 
-        return Matrix(self._reserve(-(-columns // PANEL) * PANEL * inputs * 4, fill), columns, inputs)
+        return Matrix(self._reserve(-(-columns // PANEL) * PANEL * inputs * bits // 8, fill), columns, inputs, 0, bits)
 
     def add_integers(
         self, inputs: int, group: int, bits: int, read: Callable[[], np.ndarray], read_scales: Callable[[], np.ndarray]

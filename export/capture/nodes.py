@@ -1,7 +1,8 @@
 """Reading and running the nodes of a traced graph."""
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -90,18 +91,20 @@ class Partial(fx.Interpreter):
         self, graph: fx.Graph, needed: Iterable[fx.Node], see: Callable[[fx.Node, Any], None], harmless: bool
     ) -> None:
         super().__init__(torch.nn.Module(), graph=graph)
-        self.extra_traceback, self._needed, self._see, self._harmless = False, set(needed), see, harmless
+        self._needed, self._see, self._harmless = set(needed), see, harmless
 
     def __call__(self, given: Mapping[fx.Node, Any]) -> None:
-        self._given = given
-        self.run(enable_io_processing=False)
+        deque(self.steps(given), maxlen=0)
 
-    def run_node(self, node: fx.Node) -> Any:
-        if node not in self._needed:
-            return None
-        value = self._given[node] if node in self._given else self.compute(node)
-        self._see(node, value)
-        return value
+    def steps(self, given: Mapping[fx.Node, Any]) -> Iterator[fx.Node]:
+        """Pauses before each needed node, so that its value can still be added to `given`."""
+        for node in self.graph.nodes:
+            if node in self._needed:
+                yield node
+                self.env[node] = given[node] if node in given else self.compute(node)
+                self._see(node, self.env[node])
+            for done in self.user_to_last_uses.get(node, ()):
+                self.env.pop(done, None)
 
     def compute(self, node: fx.Node) -> Any:
         if not self._harmless:

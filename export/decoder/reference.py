@@ -1,6 +1,7 @@
 """The gate's reference: logits from the user's own module, and state and stages from its uncut trace."""
 
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..capture.operators import plain_recurrence
+from .following import following
 from .ir import Term
 from .state import Plan, joined
 
@@ -17,10 +19,13 @@ _MOST_LOGITS = 2**25
 _PRODUCTS = {torch.ops.aten.mm.default: 0, torch.ops.aten.addmm.default: 1, torch.ops.aten.bmm.default: 0}
 
 
-def probe(plan: Plan, rows: list[Tensor], ends: Collection[int], see: Callable[[str, Tensor], None]) -> None:
+def probing(
+    plan: Plan, rows: list[Tensor], ends: Collection[int], see: Callable[[str, Tensor], None], shares: bool
+) -> AbstractContextManager[None]:
     """Shows each state, stage and route as [length, channels], as soon as it is complete.
 
-    Recurrent state has a row for each of `ends` instead: all of it, after so many tokens.
+    Recurrent state has a row for each of `ends` instead: all of it, after so many tokens. If the trace `shares` the
+    work of the module's own pass on `rows`, that is what the block runs.
     """
     program, probes = plan.derived.program, plan.probes | plan.route_probes
     waiting = {name: dict[int, Tensor]() for name in probes}
@@ -55,7 +60,10 @@ def probe(plan: Plan, rows: list[Tensor], ends: Collection[int], see: Callable[[
     for name, term in recurrent.items():
         if loop := term.data.get("loop"):
             loop.see = partial(keep, name)
+    if shares:
+        return following(program, readers, rows, read)
     program.run(readers, dict(zip(program.inputs, rows, strict=True)), read)
+    return nullcontext()
 
 
 def _operands(plan: Plan, term: Term, varying: Tensor) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Rounding a product's input to int8 or fp8, with one calibrated scale for the whole tensor."""
+"""Rounding a product's input: with one calibrated scale for the whole tensor, or as the CPU's kernels do."""
 
 from dataclasses import dataclass
 
@@ -30,6 +30,13 @@ class InputRounding:
         zero = np.zeros((), np.int8 if self.format.kind == "int8" else ml_dtypes.float8_e4m3fn)
         grid = add_weight(graph, f"{name}.input_scale", np.array(self.scale, np.float32)), zero
         return op("DequantizeLinear", op("QuantizeLinear", x, *grid), *grid)
+
+
+def round_as_the_cpu(op: Builder, x: ir.Value, group: int) -> ir.Value:
+    """To int8, with a scale for each group of a row. No bundle has these nodes: they are for measuring."""
+    groups = op("Reshape", x, [-1, group])
+    steps = op("Div", op("Max", op("ReduceMax", op("Abs", groups), [1]), np.float32(1e-30)), np.float32(127))
+    return op("Reshape", op("Mul", op("Round", op("Div", groups, steps)), steps), op("Shape", x), allowzero=1)
 
 
 def input_scale(peaks: Tensor, format: Format, normed: bool) -> Tensor:

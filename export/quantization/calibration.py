@@ -20,6 +20,7 @@ from mdha.runtime.bundle.files import Bundle
 from mdha.runtime.parity.cases import Case, shares_done
 from mdha.runtime.parity.metrics import logit_divergences, logit_errors, squared_error, tensor_error
 from mdha.runtime.parity.parts import CanonicalPart, Part, Tape, as_inputs, each_part, parts_of
+from mdha.runtime.parity.tolerances import tolerances_of
 from mdha.runtime.state.pool import Pool
 
 from .moments import Moments
@@ -130,6 +131,8 @@ class Loss(NamedTuple):
     """KL from fp32. For outputs that are no distribution, their relative squared error."""
     worst: float
     """The mean square of the error, as the gate scales it, at the worst positions. The very worst alone is noise."""
+    misses: float
+    """The share of positions that choose another token or class than fp32 does, and none that is tied with it."""
 
 
 Weights = Mapping[Key, Callable[[], np.ndarray]]
@@ -141,7 +144,7 @@ class Trial:
 
     def __init__(self, bundle: Bundle, data: list[Case], keys: Collection[Key], progress: Progress = silent) -> None:
         self._data, self._progress, self._generates = data, progress, bundle.manifest.generates
-        head = bundle.manifest.head
+        head, self._tie = bundle.manifest.head, tolerances_of(bundle.manifest, {}).tie
         self._distributions = self._generates or bool(
             head and head.labels[1:] and head.activation == "softmax" and bundle.manifest.classifies
         )
@@ -154,7 +157,7 @@ class Trial:
         return self._losses([replaced], False, "Measuring the loss from rounding")[0]
 
     def costs(self, variants: Sequence[Weights]) -> list[Loss]:
-        """For ranking. It takes only the start of the data, and all of that as `worst`, which adds up."""
+        """For ranking, on the start of the data. Means stand for `worst` and `misses`, as they add up."""
         return self._losses(variants, True, "Measuring which weights are sensitive") if variants else []
 
     def _losses(self, variants: Sequence[Weights], brief: bool, stage: str) -> list[Loss]:
@@ -183,16 +186,22 @@ class Trial:
         return losses[-wanted:]
 
     def _loss(self, expected: list[np.ndarray], outputs: Iterator[np.ndarray], brief: bool) -> Loss:
-        means, errors = list[float](), list[float]()
+        means, errors, misses = list[float](), list[float](), list[bool]()
         for theirs, ours in zip(expected, outputs, strict=True):
-            rows = (x.reshape(-1, x.shape[-1]) for x in (theirs, ours))  # A classifier of tokens has one more axis.
-            means.extend(logit_divergences(*rows) if self._distributions else [squared_error(theirs, ours)])
             errors.extend(logit_errors(theirs, ours) if self._generates else [tensor_error(theirs, ours)])
+            if self._distributions:
+                theirs, ours = (x.reshape(-1, x.shape[-1]) for x in (theirs, ours))  # Tokens' classes have more axes.
+                means.extend(logit_divergences(theirs, ours))
+                misses.extend(theirs[np.arange(len(ours)), ours.argmax(1)] < theirs.max(1) - self._tie)
+            else:
+                means.append(squared_error(theirs, ours))
         if not means:
-            return Loss(0.0, 0.0)
-        mean, squares = (np.fmin(x, _BROKEN) for x in (means, np.square(errors)))
-        worst = squares if brief else np.sort(squares)[-math.ceil(_WORST_SHARE * len(squares)) :]
-        return Loss(float(mean.mean()), float(worst.mean()))
+            return Loss(0.0, 0.0, 0.0)
+        mean, squares = float(np.fmin(means, _BROKEN).mean()), np.fmin(np.square(errors), _BROKEN)
+        if brief:
+            return Loss(mean, float(squares.mean()), mean)
+        worst = np.sort(squares)[-math.ceil(_WORST_SHARE * len(squares)) :]
+        return Loss(mean, float(worst.mean()), float(np.mean(misses or 0)))
 
 
 def _as_inputs(part: Part, keys: Collection[Key]) -> dict[Key, ir.TensorProtocol]:

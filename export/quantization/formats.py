@@ -23,14 +23,19 @@ class Scheme:
         return self.target == "tensorrt" and self.precision in ("int8", "fp8")
 
     @property
+    def on_integer_kernels(self) -> bool:
+        """The CPU's, which round each group of a product's inputs."""
+        return self.target == "cpu" and self.precision in ("int8", "int4")
+
+    @property
     def compensates(self) -> bool:
         """Whether rounding follows the inputs' covariance."""
         return self.precision == "int4" or self.rounds_activations
 
     @property
-    def float_bytes(self) -> int:
-        """Of a weight that is not rounded."""
-        return 2 if self.target == "tensorrt" or self.precision in ("fp16", "bf16", "fp8") else 4
+    def in_half_precision(self) -> bool:
+        """Whether the graph computes in 16 bits."""
+        return self.target == "tensorrt" or self.precision in ("fp16", "bf16", "fp8")
 
     def formats(self, matrix: Matrix) -> list[Format]:
         """From the narrowest on. After the last comes floating point."""

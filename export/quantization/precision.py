@@ -27,10 +27,10 @@ from .quantize import Quantizer
 from .sampling import longest_case, sampled_cases
 from .smoothing import condition_inputs
 
-# Of the KL tolerance. The rest is for unseen data, and for the back ends' own rounding, which is little beside int4's.
-_BUDGET_SHARES = {"int8": 0.4, "fp8": 0.4, "int4": 0.6}
-# Of the tolerance for the error, which the gate applies to the single worst position. In fp8 that one stands out more.
-_WORST_SHARES = {"int8": 0.6, "fp8": 0.4}
+# Of the tolerances for the KL and for top-1. The rest is for unseen data.
+_KL_SHARES, _MISSES_SHARE = {"int8": 0.4, "fp8": 0.4, "int4": 0.6}, 0.6
+# Of the tolerance for the error, which the gate applies to its estimate at the single worst position.
+_WORST_SHARES = {("int8", "tensorrt"): 0.6, ("fp8", "tensorrt"): 0.4, ("int8", "cpu"): 0.5, ("int4", "cpu"): 0.6}
 _MOST_SAMPLED_IN_FP32 = 2**28
 
 
@@ -48,6 +48,8 @@ def reduce_precision(bundle: Draft, data: list[Case], progress: Progress, built_
         sampled = sampled_cases(_for_sampling(bundle, progress), progress)
         # The samples take the place of half of the running text.
         held_out, seen = held_out + sampled[:1], seen[::-2] + sampled[1:]
+    elif built_in and manifest.kind == "decoder":
+        seen = seen[::-3]  # It gives only each channel's mean and size.
     if scheme.rounds_activations:
         seen = seen + longest_case(seen, manifest.limits.max_length or 0)
     progress("Finding the weight matrices", 0, 0)
@@ -55,7 +57,9 @@ def reduce_precision(bundle: Draft, data: list[Case], progress: Progress, built_
         matrices = _matrices(models, manifest)
         quantizer = Quantizer(bundle, models, matrices, scheme) if scheme.rounds_weights else None
         inputs = {matrix.input for matrix in matrices if matrix.input}
-        for moments in activation_statistics(bundle, seen, rare, inputs, scheme.compensates, progress):
+        for moments in activation_statistics(
+            bundle, seen, rare * scheme.rounds_activations, inputs, scheme.compensates, progress
+        ):
             condition_inputs(matrices, moments, scheme, {stage.name for stage in manifest.stages})
             if quantizer:
                 quantizer.round(moments)
@@ -65,7 +69,7 @@ def reduce_precision(bundle: Draft, data: list[Case], progress: Progress, built_
             manifest.notes += quantizer.widen(held_out, _budget(manifest, scheme), progress)
             quantizer.write()
     del matrices, quantizer, models
-    if scheme.float_bytes == 2:
+    if scheme.in_half_precision:
         _halve(bundle, data, ir.DataType.BFLOAT16 if manifest.precision == "bf16" else ir.DataType.FLOAT16, progress)
     gc.collect()  # Graphs are cycles, and the old ones hold the fp32 weights.
 
@@ -76,9 +80,11 @@ def _matrices(models: dict[str, ir.Model], manifest: Manifest) -> list[Matrix]:
 
 def _budget(manifest: Manifest, scheme: Scheme) -> Loss:
     limits = tolerances_for(manifest.precision, manifest.tolerances)
-    # One scale for all of a product's inputs hurts a few positions far more than the rest.
-    worst = _WORST_SHARES[manifest.precision] * limits.error if scheme.rounds_activations else math.inf
-    return Loss(_BUDGET_SHARES[manifest.precision] * limits.kl, worst**2)
+    kl, misses = _KL_SHARES[scheme.precision] * limits.kl, _MISSES_SHARE * (1 - limits.top1)
+    worst = _WORST_SHARES.get((scheme.precision, scheme.target))
+    if worst is None or (manifest.routes and not scheme.rounds_activations):  # A flipped route would decide.
+        return Loss(kl, math.inf, misses)
+    return Loss(kl, (worst * limits.error) ** 2, misses)
 
 
 def _for_sampling(bundle: Draft, progress: Progress) -> Draft:

@@ -4,6 +4,7 @@ import copy
 import math
 import re
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,24 +16,27 @@ import torch
 from mdha._progress import Progress
 from mdha._scratch import spilled
 from mdha.runtime.bundle.files import Draft
-from mdha.runtime.graph.editing import Builder, add_weight, inputs_of, values_of
+from mdha.runtime.graph.editing import Builder, add_weight, array_of, inputs_of, values_of
 from mdha.runtime.graph.tables import dequantise_last
+from mdha.runtime.parity.bans import FP16_MAX
 from mdha.runtime.parity.cases import Case
 
 from ..canonical import finish_graph
-from .activations import InputRounding, input_scale, searched_smoothing
+from .activations import InputRounding, input_scale, round_as_the_cpu, searched_smoothing
 from .calibration import Key, Loss, Trial, Weights
 from .formats import Scheme
 from .gptq import Format, round_matrix
 from .matrices import Matrix, first_layer
 from .moments import Moments
 
-_LEAST = 1e-12
+_LEAST, _LEAST_PEAK_IN_FP16 = 1e-12, 2**-10
 _CODE_TYPES = {"int4": np.int8, "int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn}
 # Every later layer amplifies the first one's error, above all after an unusual first token, which a mean hardly shows.
 # So int4 and rounded inputs spare it, where it holds no more than this share of the weights.
 _MOST_SPARED = 1 / 16
-_LONGEST_STRIDE = Loss(math.inf, 1.3)  # A worst case does not shrink in proportion, so it is measured again often.
+# A worst case does not shrink in proportion, so it is measured again often. Least of all where inputs are clipped.
+_STRIDE, _CLIPPED_STRIDE = Loss(math.inf, 2, 2), Loss(math.inf, 1.3, 2)
+_AIM = 0.95  # Of the budget. Falling just short of it would cost another pass.
 
 
 @dataclass
@@ -72,23 +76,24 @@ class Quantizer:
     def widen(self, held_out: list[Case], budget: Loss, progress: Progress) -> list[str]:
         """Widens the matrices that cost the most quality per byte until the loss is within `budget`. Returns notes."""
         chosen, costs, widened = self._chosen, dict[Matrix, np.ndarray](), list[Matrix]()
-        trial = self._trial(held_out, progress)
+        trial, stride = self._trial(held_out, progress), _CLIPPED_STRIDE if self._scheme.rounds_activations else _STRIDE
         while True:
-            loss = trial.loss(_replaced(chosen))
+            loss = trial.loss(self._replaced(chosen))
             used = np.divide(loss, np.maximum(budget, _LEAST))
             if used.max() <= 1 or not chosen:
                 break
             unmeasured = [matrix for matrix in chosen if matrix not in costs]
-            found = trial.costs([_replaced({matrix: chosen[matrix]}) for matrix in unmeasured])
+            found = trial.costs([self._replaced([matrix]) for matrix in unmeasured])
             costs |= {matrix: np.maximum(cost, _LEAST) for matrix, cost in zip(unmeasured, found, strict=True)}
             sizes = {matrix: self._extra_bytes(matrix) for matrix in costs}
-            for matrix in _costliest(costs, np.minimum(used, _LONGEST_STRIDE), sizes):
+            for matrix in _costliest(costs, np.minimum(used / _AIM, stride), sizes):
                 del costs[matrix]
                 self._choose(matrix, chosen[matrix].wider)
                 widened.append(matrix)
 
         notes = _notes(self._matrices, chosen, widened, self._scheme)
         notes[0] += f"; loss on held-out calibration data {loss.mean:.2g}, budget {budget.mean:.2g}"
+        notes[0] += f"; other choices {loss.misses:.1%}, budget {budget.misses:.1%}" * bool(loss.misses)
         if self._spared:
             notes.append(f"the first layer is kept wider than {self._scheme.precision}")
         if math.isfinite(budget.worst):
@@ -96,32 +101,43 @@ class Quantizer:
         return notes
 
     def write(self) -> None:
-        for matrix in (matrix for matrix in self._matrices if matrix in self._chosen):
-            _write(matrix, self._chosen[matrix])
+        for matrix in self._matrices:
+            if matrix in self._chosen:
+                _write(matrix, self._chosen[matrix])
+            elif self._chosen and self._scheme.on_integer_kernels and not matrix.of_experts:
+                _write_in_fp16(matrix)  # Unless nothing could be rounded within the budget.
 
     def _extra_bytes(self, matrix: Matrix) -> float:
         choice = self._chosen[matrix]
-        return matrix.size * (
-            (choice.wider[0].bytes if choice.wider else self._scheme.float_bytes) - choice.format.bytes
-        )
+        return matrix.size * ((choice.wider[0].bytes if choice.wider else 2) - choice.format.bytes)
+
+    def _replaced(self, matrices: Collection[Matrix]) -> Weights:
+        weights = {(x.graph, x.name): partial(_restored, x, self._chosen[x]) for x in matrices}
+        return weights | {_switch(x): partial(np.array, True) for x in matrices if self._rounds_input(x)}
+
+    def _rounds_input(self, matrix: Matrix) -> bool:
+        return bool(self._chosen[matrix].input or (self._scheme.on_integer_kernels and matrix.products))
 
     def _trial(self, data: list[Case], progress: Progress) -> Trial:
         """In its graph, each product that may round its input has a switch for that."""
         models = {name: model.clone() for name, model in self._models.items()}
         values = {name: values_of(model) for name, model in models.items()}
-        for matrix, choice in self._chosen.items():
-            if choice.input:
-                graph, product = (
-                    models[matrix.graph].graph,
-                    values[matrix.graph][matrix.products[0].outputs[0].name or ""].producer(),
-                )
+        for matrix in filter(self._rounds_input, self._chosen):
+            choice, graph = self._chosen[matrix], models[matrix.graph].graph
+            switch = add_weight(graph, _switch(matrix)[1], np.array(False))
+            for original in matrix.products:
+                product = values[matrix.graph][original.outputs[0].name or ""].producer()
                 assert product is not None
-                op, x, switch = Builder(), inputs_of(product)[0], add_weight(graph, _switch(matrix)[1], np.array(False))
-                product.replace_input_with(0, op("Where", switch, choice.input.write(op, graph, x, matrix.name), x))
+                op, x = Builder(), inputs_of(product)[0]
+                if choice.input:
+                    rounded = choice.input.write(op, graph, x, matrix.name)
+                else:
+                    rounded = round_as_the_cpu(op, x, choice.format.group or matrix.inputs)
+                product.replace_input_with(0, op("Where", switch, rounded, x))
                 op.insert_before(product, f"{product.name}/input")
         for model in models.values():
             finish_graph(model)
-        return Trial(replace(self._draft, models=models), data, _replaced(self._chosen).keys(), progress)
+        return Trial(replace(self._draft, models=models), data, self._replaced(self._chosen).keys(), progress)
 
 
 def _costliest(costs: dict[Matrix, np.ndarray], used: np.ndarray, extra_bytes: dict[Matrix, float]) -> list[Matrix]:
@@ -151,9 +167,7 @@ def _choice(matrix: Matrix, formats: list[Format], moments: Moments | None, sche
     del weight
     codes = matrix.stored(rounded.codes.view(torch.uint8)).view(_CODE_TYPES[format.kind])
     scales = matrix.stored(rounded.scales) if format.group else rounded.scales[:, 0].contiguous().numpy()
-    if (
-        scheme.precision == "int4" and scheme.float_bytes == 4
-    ):  # In fp32, its many scales would be a fifth of its bytes.
+    if scheme.precision == "int4" and scheme.target == "cpu":  # In fp32, its many scales would be a fifth of its bytes.
         scales = scales.astype(np.float16)
     codes = codes.astype(ml_dtypes.int4) if format.kind == "int4" else codes
     return _Choice(format, spilled(codes), spilled(scales), rounding, formats[1:])
@@ -170,11 +184,6 @@ def _restored(matrix: Matrix, choice: _Choice) -> np.ndarray:
 
 def _switch(matrix: Matrix) -> Key:
     return matrix.graph, f"{matrix.name}.rounds_input"
-
-
-def _replaced(chosen: dict[Matrix, _Choice]) -> Weights:
-    weights = {(matrix.graph, matrix.name): partial(_restored, matrix, choice) for matrix, choice in chosen.items()}
-    return weights | {_switch(matrix): partial(np.array, True) for matrix, choice in chosen.items() if choice.input}
 
 
 def _notes(matrices: list[Matrix], chosen: dict[Matrix, _Choice], widened: list[Matrix], scheme: Scheme) -> list[str]:
@@ -228,3 +237,16 @@ def _write(matrix: Matrix, choice: _Choice) -> None:
         op, (product,) = Builder(), matrix.products
         product.replace_input_with(0, choice.input.write(op, graph, inputs_of(product)[0], matrix.name))
         op.insert_before(product, f"{product.name}/input")
+
+
+def _write_in_fp16(matrix: Matrix) -> None:
+    """W -> Cast(W in fp16), if its values lie where fp16 has all its bits, or are too small beside those to count."""
+    weight, graph = array_of(matrix.value), matrix.value.graph
+    assert graph is not None
+    if not _LEAST_PEAK_IN_FP16 <= max(weight.max(), -weight.min()) <= FP16_MAX:
+        return
+    half = add_weight(graph, f"{matrix.name}.half", spilled(weight.astype(np.float16)))
+    for node, index in matrix.value.uses():
+        op = Builder()
+        node.replace_input_with(index, op("Cast", half, to=ir.DataType.FLOAT))
+        op.insert_before(node, f"{node.name}/weight")

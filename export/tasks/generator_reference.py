@@ -18,10 +18,11 @@ from ..capture.module_copy import fresh_copy
 from ..capture.places import place_of
 from ..capture.signature import Signature
 from ..decoder.long_reference import in_pieces
-from ..decoder.reference import logits_at, probe
+from ..decoder.reference import logits_at, probing
 from ..decoder.state import Plan
 
 _OWN_CALL = "your own call"
+_LONGEST_ALONE = 64  # On a longer row, the trace takes its products from the module's pass.
 
 
 def _ends(row: Row) -> list[int]:
@@ -71,10 +72,11 @@ class GeneratorReference:
     def _run(self, case: Case) -> Results:
         recorder = Recorder(case)
         for index, row in enumerate(case.rows):
-            logits = self._own_logits if case.name == _OWN_CALL else self._logits(row)
-            recorder.logits_at(index, row.scored, logits.numpy())
             rows = [torch.tensor([ids]) for ids in (self._long_enough(row.tokens[:-1]), row.source) if ids]
-            probe(self._plan, rows, _ends(row), partial(self._record, recorder, index, row))
+            shares = len(row.tokens) > _LONGEST_ALONE and self._original is None and self._unmerged is None
+            with probing(self._plan, rows, _ends(row), partial(self._record, recorder, index, row), shares):
+                logits = self._own_logits if case.name == _OWN_CALL else self._logits(row)
+            recorder.logits_at(index, row.scored, logits.numpy())
         results = recorder.results()
         results.traces = {name: results.traces[name] for name in self._plan.probes}
         return results

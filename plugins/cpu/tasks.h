@@ -9,8 +9,8 @@ static inline int64_t share(int64_t total, int64_t tasks, int64_t task) { return
 
 // A packed matrix, from MATMUL's or LOOKUP's numbers. It is a list of panels of PANEL columns.
 //
-// With 32 bits a panel is floats [inputs, PANEL]. Otherwise it is, for each group of inputs, PANEL scales and then
-// the codes in offset binary, padded with zeros to 16 inputs: [inputs / 4, PANEL, 4] with 8 bits, and
+// With 32 or 16 bits a panel is floats [inputs, PANEL]. Otherwise it is, for each group of inputs, PANEL scales and
+// then the codes in offset binary, padded with zeros to 16 inputs: [inputs / 4, PANEL, 4] with 8 bits, and
 // [inputs / 8, PANEL, 4] with 4, where each high nibble is for the input four after its low one.
 typedef struct {
   const uint8_t* data;
@@ -19,7 +19,7 @@ typedef struct {
 
 static inline Matrix matrix_of(const Run* run, const Step* step) {
   Matrix m = {row_of(run, step->a, 0, 0), step->numbers[0], step->numbers[1], step->numbers[2], step->numbers[3]};
-  if (m.bits == 32) return m.panel_bytes = m.inputs * PANEL * 4, m;
+  if (m.bits >= 16) return m.panel_bytes = m.inputs * PANEL * m.bits / 8, m;
   m.groups = PARTS((uint32_t)m.inputs, (uint32_t)m.group), m.padded_group = PARTS(m.group, LANES) * LANES;
   m.scale_bytes = PANEL * (m.half_scales ? 2 : 4);
   m.panel_bytes = m.groups * (m.scale_bytes + m.padded_group * PANEL * m.bits / 8);
@@ -27,7 +27,7 @@ static inline Matrix matrix_of(const Run* run, const Step* step) {
 }
 
 // The bytes of one input of the matrix: floats, or a result of QUANTIZE.
-static inline int64_t input_bytes(const Matrix* m) { return m->bits == 32 ? m->inputs * 4 : m->groups * (m->padded_group + 8); }
+static inline int64_t input_bytes(const Matrix* m) { return m->bits >= 16 ? m->inputs * 4 : m->groups * (m->padded_group + 8); }
 
 // The columns of one result of a MATMUL or a CONVOLUTION, or of one expert's.
 static inline int64_t columns_of(const Step* step) { return step->y.width / (step->kind == EXPERTS ? step->b.width : 1); }

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from mdha._files import read_json
 from mdha.errors import BundleError, InputError, invalid_fields
 
-from ..graph.editing import read_graph, widen_scales
+from ..graph.editing import read_graph, widen_halves
 from ..graph.tables import dequantise_first
 from .checked import CheckedFile, CheckedTensor
 from .fingerprint import essence
@@ -61,7 +61,8 @@ class Bundle:
         if self.manifest.kind == "module" and self.manifest.format_version < 3:
             migrate_divisions(model)
         dequantise_first(model)
-        widen_scales(model)
+        if self.manifest.target == "cpu" and self.manifest.precision in ("int8", "int4"):
+            widen_halves(model)
         return model
 
     def stored_graph(self, name: str) -> ir.Model:

@@ -8,6 +8,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+FITS_FP16 = "mdha.fits_fp16"
+"""In the `meta` of a weight that fp16 holds exactly."""
+
 
 class Builder:
     """Collects new nodes: `op("Add", a, b)`. A list or an array as input becomes a constant."""
@@ -119,15 +122,17 @@ def _widened(value: ir.Value) -> ir.TensorProtocol:
     )
 
 
-def widen_scales(model: ir.Model) -> None:
-    """Scales that are stored in fp16 behind a Cast become fp32 weights, the one form that the rewrites know."""
+def widen_halves(model: ir.Model) -> None:
+    """Scales and matrices that are stored in fp16 behind a Cast become fp32, the one form that the rewrites know."""
     widened: dict[ir.Value, ir.Value] = {}
-    for node in nodes_of(model, "DequantizeLinear"):
-        cast = made_by(node.inputs[1], "Cast")
-        if cast and attributes_of(cast)["to"] == ir.DataType.FLOAT and (half := inputs_of(cast)[0]).is_initializer():
+    for cast in nodes_of(model, "Cast"):
+        half, to = inputs_of(cast)[0], attributes_of(cast)["to"]
+        if half.is_initializer() and (half.dtype, to) == (ir.DataType.FLOAT16, ir.DataType.FLOAT):
             if half not in widened:
                 widened[half] = add_weight(model.graph, f"{half.name}.wide", _widened(half))
-            node.replace_input_with(1, widened[half])
+                widened[half].meta[FITS_FP16] = True
+            for node, index in cast.outputs[0].uses():
+                node.replace_input_with(index, widened[half])
     if widened:
         RemoveUnusedNodesPass()(model)
 

@@ -16,14 +16,14 @@ typedef struct {
   int64_t x_bytes, y_stride, columns;
 } Matmul;
 
-// `rows` is a constant at each call, so the sums stay in registers. FLOAT_DEPTH inputs of a panel serve all the rows.
-INLINE void float_tile(const Matmul* p, int64_t panel, int64_t row, int64_t start, Fetch fetch, const int rows) {
+// `rows` and `bytes` are constants at each call, so the sums stay in registers. FLOAT_DEPTH inputs serve all the rows.
+INLINE void float_tile(const Matmul* p, int64_t panel, int64_t row, int64_t start, Fetch fetch, const int rows, const int bytes) {
   const int vectors = FLOAT_VECTORS(rows);
   const int64_t stop = LEAST(start + FLOAT_DEPTH, p->m.inputs), stride = p->x_bytes / 4;
   const float* x = (const float*)p->x + row * stride;
   for (int64_t strip = 0; strip < PANEL; strip += vectors * LANES) {
     const int64_t column = panel * PANEL + strip, live = p->columns - column;
-    const float* weights = (const float*)p->m.data + (panel * p->m.inputs + start) * PANEL + strip;
+    const uint8_t* weights = p->m.data + ((panel * p->m.inputs + start) * PANEL + strip) * bytes;
     float* y = p->y + row * p->y_stride + column;
     Floats sums[FLOAT_ROWS][4];
     UNROLLED for (int r = 0; r < rows; ++r) {
@@ -31,10 +31,10 @@ INLINE void float_tile(const Matmul* p, int64_t panel, int64_t row, int64_t star
       UNROLLED for (int v = 0; v < vectors; ++v)
         sums[r][v] = so_far ? load_first(so_far + v * LANES, live - v * LANES) : splat(0);
     }
-    for (int64_t k = start; k < stop; ++k, weights += PANEL) {
-      fetch_ahead(weights, fetch, vectors);
+    for (int64_t k = start; k < stop; ++k, weights += PANEL * bytes) {
+      fetch_ahead(weights, fetch, PARTS(vectors * bytes, 4));
       Floats w[4];
-      UNROLLED for (int v = 0; v < vectors; ++v) w[v] = load(weights + v * LANES);
+      UNROLLED for (int v = 0; v < vectors; ++v) w[v] = bytes == 2 ? load_halves(weights + 32 * v) : load((const float*)weights + v * LANES);
       UNROLLED for (int r = 0; r < rows; ++r) {
         const Floats factor = splat(x[r * stride + k]);
         UNROLLED for (int v = 0; v < vectors; ++v) sums[r][v] = multiply_add(factor, w[v], sums[r][v]);
@@ -131,7 +131,8 @@ INLINE void integer_tile(const Matmul* p, int64_t panel, int64_t row, Fetch fetc
 // A function for each size of tile, so that each has the registers to itself.
 #define TILES(n)                                                                                      \
   KERNEL void float_tile_##n(const Matmul* p, int64_t panel, int64_t row, int64_t start, Fetch fetch) { \
-    float_tile(p, panel, row, start, fetch, n);                                                       \
+    if (p->m.bits == 32) float_tile(p, panel, row, start, fetch, n, 4);                               \
+    else float_tile(p, panel, row, start, fetch, n, 2);                                               \
   }                                                                                                   \
   KERNEL void integer_tile_##n(const Matmul* p, int64_t panel, int64_t row, Fetch fetch) {              \
     if (n <= INTEGER_ROWS && p->m.bits == 8) integer_tile(p, panel, row, fetch, n, 8);                \
@@ -154,12 +155,12 @@ KERNEL void multiply_panels(const Matmul p, int64_t rows, int64_t first_panel, i
     return;
   }
 #endif
-  const int floats = p.m.bits == 32;
+  const int floats = p.m.bits >= 16;
   const int64_t height = floats ? FLOAT_ROWS : INTEGER_ROWS, depth = floats ? FLOAT_DEPTH : p.m.inputs, tiles = PARTS(rows, height);
   for (int64_t panel = first_panel; panel < stop_panel; ++panel)
     for (int64_t start = 0; start < p.m.inputs; start += depth) {
-      const uint8_t* weights = p.m.data + panel * p.m.panel_bytes + start * PANEL * 4;
-      const int64_t bytes = floats ? LEAST(depth, p.m.inputs - start) * PANEL * 4 : p.m.panel_bytes;
+      const uint8_t* weights = p.m.data + panel * p.m.panel_bytes + start * PANEL * p.m.bits / 8;
+      const int64_t bytes = floats ? LEAST(depth, p.m.inputs - start) * PANEL * p.m.bits / 8 : p.m.panel_bytes;
       const int first = panel == first_panel && !start, last = panel + 1 == stop_panel && start + depth >= p.m.inputs;
       for (int64_t tile = 0, row = 0; tile < tiles; ++tile, row += height) {
         const Fetch fetch = plan_fetch(tile, tiles, weights, bytes, first, last);
@@ -202,8 +203,9 @@ KERNEL void look_up(const Run* run, const Step* step, int64_t column, float* y) 
   const Matrix m = matrix_of(run, step);
   const uint8_t* at = m.data + column / PANEL * m.panel_bytes;
   column %= PANEL;
-  if (m.bits == 32) {
-    for (int64_t i = 0; i < m.inputs; ++i) y[i] = ((const float*)at)[i * PANEL + column];
+  if (m.bits >= 16) {
+    for (int64_t i = 0; i < m.inputs; ++i)
+      y[i] = m.bits == 16 ? from_half(((const uint16_t*)at)[i * PANEL + column]) : ((const float*)at)[i * PANEL + column];
     return;
   }
   for (int64_t left = m.inputs; left > 0; left -= m.group, y += m.group) {

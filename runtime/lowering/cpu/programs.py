@@ -11,7 +11,7 @@ from mdha.plugins.arena import PANEL, Matrix
 from mdha.plugins.program import Kind, Role, Rows, View
 
 from ...graph.composites import DOMAIN
-from ...graph.editing import array_of, attributes_of, inputs_of, made_by, tidy
+from ...graph.editing import FITS_FP16, array_of, attributes_of, inputs_of, made_by, tidy
 from ..matmuls import MatMul, expert_matmuls, matmuls_of
 from .emit import PackedInputs, Target, Writer
 from .packed import lower_composite
@@ -65,7 +65,7 @@ def _matmul(writer: Writer, site: MatMul) -> bool:
 
 
 def _input_for(writer: Writer, matrix: Matrix, x: View) -> View:
-    width = matrix.quantized_width * (x.width // matrix.inputs) if matrix.bits < 32 else 0
+    width = matrix.quantized_width * (x.width // matrix.inputs) if matrix.group else 0
     quantize = partial(writer.program.add, Kind.QUANTIZE, x.rows, [width], matrix.numbers, x=x)
     return writer.once((x, matrix.inputs, matrix.group, matrix.bits), quantize) if width else x
 
@@ -123,7 +123,7 @@ def _packed(writer: Writer, site: MatMul, experts: int = 1) -> Matrix:
 
     def pack() -> Matrix:
         if site.bits == 32:
-            return arena.add_floats(site.inputs, outputs, read)
+            return arena.add_floats(site.inputs, outputs, read, 16 if FITS_FP16 in site.weights[0].meta else 32)
         return arena.add_integers(site.inputs, group, site.bits, read, read_scales)
 
     return writer.once((*site.weights, site.transposed, site.block, experts), pack)

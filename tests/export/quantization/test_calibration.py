@@ -16,7 +16,7 @@ def test_weights_that_give_no_number_cost_more_than_any_others(tiny, broken):
     key, weight = ("model", value.name), array_of(value)
     trial = Trial(bundle, load_cases(bundle)[:1], [key])
     losses = [trial.loss(x) for x in ({}, {key: lambda: -weight}, {key: lambda: np.full_like(weight, broken)})]
-    assert losses[0] == (0, 0) and (np.diff(losses, axis=0) > 0).all()
+    assert losses[0] == (0, 0, 0) and losses[1].misses > 0.9 and (np.diff(losses, axis=0)[:, :2] > 0).all()
 
 
 def test_a_shift_of_all_logits_costs_no_kl_but_counts_as_the_gate_counts_it(tiny):
