@@ -146,7 +146,7 @@ def _costliest(costs: dict[Matrix, np.ndarray], used: np.ndarray, extra_bytes: d
     shares, found = {matrix: cost * used / total for matrix, cost in costs.items()}, []
     while used.max() > 1 and shares:
         part = used.argmax()
-        per_byte = {matrix: share[part] / extra_bytes[matrix] for matrix, share in shares.items()}
+        per_byte = {matrix: min(share[part], used[part] - 1) / extra_bytes[matrix] for matrix, share in shares.items()}
         found.append(max(per_byte, key=per_byte.__getitem__))
         used = used - shares.pop(found[-1])
     return found
