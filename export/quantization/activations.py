@@ -14,7 +14,7 @@ from .gptq import Format, round_matrix
 from .moments import Moments
 
 _STRENGTHS = (0.0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9)
-_TRIED_OUTPUTS = 128
+TRIED_OUTPUTS = 128
 
 
 @dataclass
@@ -45,20 +45,24 @@ def input_scale(peaks: Tensor, format: Format, normed: bool) -> Tensor:
     return format.scales(room * peaks, 0)[0]
 
 
+def typical_error(errors: Tensor, exact: Tensor) -> float:
+    """The mean of each row's relative squared error, so that a few huge rows do not decide."""
+    sizes = exact.square().sum(1)
+    return float((errors.square().sum(1) / sizes.clamp(min=float(sizes.median()) + 1e-30)).mean())
+
+
 def searched_smoothing(weight: Tensor, moments: Moments, format: Format, normed: bool) -> Tensor:
     """SmoothQuant's divisors (Xiao et al. 2023), at the strength that gives this product the least error."""
     x, peaks, columns = moments.sample, moments.peaks, weight.amax(0).maximum(-weight.amin(0))
     # A channel that calibration hardly woke must not be made to fill the range.
     floored, columns = peaks + 0.2 * peaks.median() + 1e-12, columns + 0.05 * columns.median() + 1e-12
-    weight = weight[:: -(-len(weight) // _TRIED_OUTPUTS)]
+    weight = weight[:: -(-len(weight) // TRIED_OUTPUTS)]
     exact = x @ weight.T
-    sizes = exact.square().sum(1)
-    sizes = sizes.clamp(min=float(sizes.median()) + 1e-30)  # Or a few huge rows would decide.
 
     def error(divisors: Tensor) -> float:
         scale = input_scale(peaks / divisors, format, normed)
         product = format.codes(x / divisors, scale) * scale @ round_matrix(weight * divisors, format).restored().T
-        return float(((product - exact).square().sum(1) / sizes).mean())
+        return typical_error(product - exact, exact)
 
     ratios = (floored**strength / columns ** (1 - strength) for strength in _STRENGTHS)
     return min([torch.ones_like(peaks), *((x / x.median()).clamp(1 / 64, 64) for x in ratios)], key=error)

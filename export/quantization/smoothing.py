@@ -7,69 +7,128 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from mdha.runtime.graph.editing import add_weight, append, array_of, inputs_of, only_consumer
+from mdha.runtime.graph.editing import Builder, add_weight, append, array_of, inputs_of, only_consumer
 
-from .activations import searched_smoothing
+from .activations import TRIED_OUTPUTS, searched_smoothing, typical_error
 from .calibration import Key
 from .formats import Scheme
+from .gptq import Format, round_matrix
 from .matrices import Matrix
 from .moments import Moments
+
+_LEAST_GAIN = 0.8  # An operator of its own must leave at most this share of a product's squared error.
 
 
 def condition_inputs(
     matrices: list[Matrix], moments: dict[Key, Moments], scheme: Scheme, stages: Collection[str]
 ) -> None:
-    """Takes the mean out of each norm's output, and evens out its channels where `scheme` gains by it.
+    """Takes the mean out of each product's input, and evens out its channels, where `scheme` gains by it.
 
-    A few large, nearly constant channels would otherwise set the step for their whole group, and
-    multiply every rounding error in their weights. Both changes fold into the norm's own weights, and
-    `moments` follow them. The gate compares `stages`, so those stay as they are.
+    A few large, nearly constant channels would otherwise set the step for their whole group, and multiply every
+    rounding error in their weights. `moments` follow the changes. The gate compares `stages`, so those stay.
     """
     groups: dict[ir.Value, list[Matrix]] = defaultdict(list)
     for matrix in (matrix for matrix in matrices if matrix.input in moments):
         groups[inputs_of(matrix.products[0])[0]].append(matrix)
     for x, group in groups.items():
-        norm = x.producer()
-        if norm is None or norm.op_type not in ("LayerNormalization", "RMSNormalization"):
+        if any(matrix.of_experts for matrix in group):
             continue
-        if (
-            any(matrix.of_experts for matrix in group)
-            or x.is_graph_output()
-            or x.name in stages
-            or len(x.uses()) != len(group)
-        ):
-            continue
-        _, *parameters = (value for value in inputs_of(norm) if value is not None)
-        if not all(p.is_initializer() and len(p.shape) == 1 for p in parameters):
-            continue
-        found = moments[group[0].graph, x.name or ""]
-        shift = found.mean if len(parameters) == 2 else torch.zeros_like(found.mean)
-        found.subtract(shift)
-        divisors = _divisors(group, found, scheme)
-        for index, (parameter, minus) in enumerate(zip(parameters, (0 * shift, shift), strict=False), 1):
-            _set_input(norm, index, (torch.tensor(array_of(parameter)) - minus) / (1 if divisors is None else divisors))
-        for matrix in group:
-            if len(parameters) == 2:
-                _add_to_bias(matrix.products[0], matrix.weight() @ shift)
-            if divisors is not None:
-                _scale_columns(matrix, divisors)
-        if divisors is not None:
-            found.divide(divisors)
+        key = group[0].graph, x.name or ""
+        if x.name not in stages and (norm := _own_norm(x, group)):
+            _in_the_norm(norm, group, moments[key], scheme)
+        elif scheme.on_integer_kernels:
+            moments[key[0], _in_operators(x, group, moments[key], scheme).name or ""] = moments.pop(key)
+
+
+def _own_norm(x: ir.Value, group: list[Matrix]) -> ir.Node | None:
+    """The norm that gives x, if only these products read that."""
+    norm = x.producer()
+    if norm is None or norm.op_type not in ("LayerNormalization", "RMSNormalization"):
+        return None
+    plain = all(p.is_initializer() and len(p.shape) == 1 for p in inputs_of(norm)[1:] if p is not None)
+    return norm if plain and not x.is_graph_output() and len(x.uses()) == len(group) else None
+
+
+def _in_the_norm(norm: ir.Node, group: list[Matrix], moments: Moments, scheme: Scheme) -> None:
+    parameters = [torch.tensor(array_of(value)) for value in inputs_of(norm)[1:] if value is not None]
+    if parameters[1:]:
+        parameters[1] -= moments.mean
+        _shift(group, moments)
+    if (divisors := _divisors(group, moments, scheme)) is not None:
+        parameters = [parameter / divisors for parameter in parameters]
+        _divide(group, moments, divisors)
+    for index, parameter in enumerate(parameters, 1):
+        _set_input(norm, index, parameter)
+
+
+def _in_operators(x: ir.Value, group: list[Matrix], moments: Moments, scheme: Scheme) -> ir.Value:
+    """With a Sub and a Mul, as far as a sample shows that they pay. Returns the products' new input."""
+    weight, format = _joined(group), Format("int8", scheme.formats(group[0])[-1].group)
+    columns, weight = _sizes(weight), weight[:: -(-len(weight) // TRIED_OUTPUTS)]
+    plain, centred = (_balancing((moments.variance + mean**2).sqrt(), columns) for mean in (moments.mean, 0))
+
+    def error(rows: Tensor, divisors: Tensor | int) -> float:
+        product = (
+            round_matrix(rows / divisors, format).restored() @ round_matrix(weight * divisors, format).restored().T
+        )
+        return typical_error(product - rows @ weight.T, moments.sample @ weight.T)
+
+    errors = error(moments.sample, 1), error(moments.sample, plain), error(moments.sample - moments.mean, centred)
+    steps = min(range(3), key=lambda count: errors[count] / _LEAST_GAIN**count)
+    if not steps:
+        return x
+    op, first, divisors = Builder(), group[0].products[0], centred if steps == 2 else plain
+    if steps == 2:
+        x = op("Sub", x, add_weight(_graph(first), f"{group[0].name}.mean", moments.mean.numpy()))
+        _shift(group, moments)
+    x = op("Mul", x, add_weight(_graph(first), f"{group[0].name}.smoothing", (1 / divisors).numpy()))
+    _divide(group, moments, divisors)
+    products = {matrix.products[0] for matrix in group}
+    op.insert_before(next(node for node in _graph(first) if node in products), f"{first.name}/smoothing")
+    for node in op.nodes:
+        node.outputs[0].type, node.outputs[0].shape = inputs_of(first)[0].type, inputs_of(first)[0].shape
+    for product in products:
+        product.replace_input_with(0, x)
+    return x
+
+
+def _shift(group: list[Matrix], moments: Moments) -> None:
+    for matrix in group:
+        _add_to_bias(matrix.products[0], matrix.weight() @ moments.mean)
+    moments.subtract(moments.mean)
+
+
+def _divide(group: list[Matrix], moments: Moments, divisors: Tensor) -> None:
+    for matrix in group:
+        _scale_columns(matrix, divisors)
+    moments.divide(divisors)
 
 
 def _divisors(group: list[Matrix], moments: Moments, scheme: Scheme) -> Tensor | None:
     formats = scheme.formats(group[0]) if scheme.rounds_weights else []
     if not formats or (formats[0].kind == "fp8" and not scheme.rounds_activations):
         return None
-    weight = torch.cat([matrix.weight() for matrix in group]) if group[1:] else group[0].weight()
     if scheme.rounds_activations:
-        return searched_smoothing(weight, moments, formats[0], normed=True)
-    inputs, columns = (moments.variance + moments.mean**2).sqrt(), weight.norm(dim=0) / len(weight) ** 0.5
+        return searched_smoothing(_joined(group), moments, formats[0], normed=True)
+    inputs = (moments.variance + moments.mean**2).sqrt()
     if formats[0].kind == "int4":
         # What the other channels predict of one, they also make up for. Only the rest of it counts.
         factors = [torch.linalg.cholesky_ex(hessian.double()) for hessian in moments.hessians()]
         if factors and not any(failed for _, failed in factors):
             inputs = torch.cat([torch.cholesky_inverse(factor).diag().rsqrt().float() for factor, _ in factors])
+    return _balancing(inputs, _sizes(_joined(group)))
+
+
+def _joined(group: list[Matrix]) -> Tensor:
+    return torch.cat([matrix.weight() for matrix in group]) if group[1:] else group[0].weight()
+
+
+def _sizes(weight: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(weight, dim=0) / len(weight) ** 0.5
+
+
+def _balancing(inputs: Tensor, columns: Tensor) -> Tensor:
+    """The divisors that make each input channel as large as its weights, among the others."""
     ratio = (inputs + 0.05 * inputs.median() + 1e-12) / (columns + 0.05 * columns.median() + 1e-12)
     return (ratio / ratio.median()).sqrt().clamp(1 / 16, 16)
 
