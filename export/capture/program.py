@@ -18,6 +18,7 @@ from mdha.runtime.bundle.manifest import TensorSpec
 from .checks import decisions
 from .experts import as_indexed_experts
 from .guards import Condition, at_sizes
+from .indexers import as_dense_attention
 from .loop_folding import fold_loops
 from .loops import ROUNDS, Loops
 from .masked_index import Picks, Selections
@@ -154,6 +155,7 @@ def with_known_operators(
         if not signature.paired:
             stack.enter_context(as_recurrences(module))
             stack.enter_context(as_indexed_experts())
+            stack.enter_context(as_dense_attention(module))
         if isinstance(length := rows[0].shape[1], torch.SymInt) and length.node.hint >= ROUNDS:
             stack.enter_context(Loops(length, scopes).within([*scopes_of(module), *scopes]))
         return signature.logits(module, rows)

@@ -21,6 +21,7 @@ from mdha.runtime.text.tokenizer import Vocabulary
 
 from ..capture.audit import Audit, Hidden, own_numbers, spelled_numbers
 from ..capture.hidden_state import refuse_hidden_state
+from ..capture.indexers import indexer_budget
 from ..capture.program import with_known_operators
 from ..capture.refusals import refused_by
 from ..capture.scans import needs_a_gpu
@@ -73,6 +74,7 @@ class GenerateTask(Task):
         progress("Finding the ids and the logits", 0, 0)
         signature = Signature(model.module, model.example, model.output)
         wanted = length_limit(max_length, model.max_length or max(max_length or 0, DEFAULT_MAX_LENGTH))
+        wanted, sparse = _within_indexers_budget(signature, wanted, asked=bool(max_length))
         if not model.ours:
             progress("Looking for state between calls", 0, 0)
             refuse_hidden_state(signature.module, _calls(signature, wanted))
@@ -104,7 +106,7 @@ class GenerateTask(Task):
             "eos_ids": self.text.eos_ids
         }
         self.config |= {"output": model.output} if model.output else {}
-        self.reference, self.notes = model.reference, [*model.notes, *self._text.notes, *signature.notes]
+        self.reference, self.notes = model.reference, [*model.notes, *self._text.notes, *signature.notes, *sparse]
         if needs_a_gpu(signature.module):
             self.reference = self.reference.model_copy(update={"assumed": [*self.reference.assumed, _PLAIN_FUNCTIONS]})
         if length < wanted:
@@ -238,6 +240,17 @@ class GenerateTask(Task):
 
     def run(self, case: Case) -> Results:
         return self._reference.run(case)
+
+
+def _within_indexers_budget(signature: Signature, wanted: int, asked: bool) -> tuple[int, list[str]]:
+    """The length, and a note if it is cut."""
+    budget = indexer_budget(signature)
+    if budget is None or wanted <= budget:
+        return wanted, []
+    cause = f"past {budget} tokens its attention is sparse, with keys that an indexer picks, which has no rule"
+    if asked:
+        raise InputError(f"cannot derive a cache: {cause}; pass --max-length {budget} or less")
+    return budget, [f"{cause}, so that is the bundle's limit"]
 
 
 def _calls(signature: Signature, limit: int) -> list[Callable[[nn.Module], dict[str, Tensor]]]:
