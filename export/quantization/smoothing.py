@@ -37,7 +37,8 @@ def condition_inputs(
         if x.name not in stages and (norm := _own_norm(x, group)):
             _in_the_norm(norm, group, moments[key], scheme)
         elif scheme.on_integer_kernels:
-            moments[key[0], _in_operators(x, group, moments[key], scheme).name or ""] = moments.pop(key)
+            smoothed = _in_operators(x, group, moments[key], scheme)
+            moments[key[0], smoothed.name or ""] = moments.pop(key)
 
 
 def _own_norm(x: ir.Value, group: list[Matrix]) -> ir.Node | None:

@@ -139,6 +139,36 @@ def test_the_sensitive_matrix_is_found_by_measurement(tmp_path):
     assert report.notes[-1] == "kept wider, by measurement: layers.0.feed_forward.down"
 
 
+def test_large_channels_that_follow_no_norm_cost_int8_nothing(tmp_path):
+    def error(size):
+        model = models.decoder(width=64, layers=1)
+        with torch.no_grad():  # One input of each group is nearly constant, and hardly counts.
+            model.layers[0].feed_forward.up.bias[::64] = size
+            model.layers[0].feed_forward.down.weight[:, ::64] *= 1e-3
+        assert not any("wider" in note for note in export(model, tmp_path / "b", "int8").notes)
+        with load(tmp_path / "b", "cpu") as loaded:
+            return np.std(loaded.logits(ids(40)) - full_pass(model, ids(40)))
+
+    assert error(40) < 1.3 * error(0)
+
+
+def test_a_matrix_whose_inputs_int8_cannot_hold_is_kept_in_fp16(tmp_path, prepare):
+    model = models.decoder(width=64, layers=1)
+    with torch.no_grad():  # Two inputs of each group are huge for some tokens, and cancel. No weight rounds badly.
+        up, down = model.layers[0].feed_forward.up, model.layers[0].feed_forward.down
+        up.weight[::64] *= 30
+        up.weight[1::64], up.bias[1::64], down.weight[:, 1::64] = up.weight[::64], up.bias[::64], -down.weight[:, ::64]
+    report = export(model, path := tmp_path / "b", "int8")
+    assert "kept wider, by measurement: layers.0.feed_forward.down" in report.notes
+    assert [x.shape for x in graph_of(path).graph.initializers.values() if x.dtype == T.FLOAT16] == [
+        down.weight.T.shape
+    ]
+    for backend in ("cpu", "cpu with stock kernels"):
+        with load(path, prepare(path, backend)) as loaded:
+            assert not loaded.engine.backend.simulated
+            close(loaded.logits(ids(20)), full_pass(model, ids(20)), 0.1)
+
+
 OTHERS = {
     "llama": (lambda: models.decoder(**models.DECODERS["llama-like"]), "fp8"),
     "alibi": (lambda: models.decoder(**models.DECODERS["alibi, taps on q and v"]), "fp16"),
