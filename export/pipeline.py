@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -13,7 +14,7 @@ from mdha._progress import Progress, silent
 from mdha._scratch import scratch_in
 from mdha.errors import InputError
 from mdha.runtime.backends.tensorrt.copies import copy_engines
-from mdha.runtime.bundle.files import Bundle, Draft, is_bundle, seal
+from mdha.runtime.bundle.files import Draft, is_bundle, seal
 from mdha.runtime.bundle.manifest import Manifest, Precision, Target
 from mdha.runtime.inputs.preconditions import Preconditions
 from mdha.runtime.lowering.cpu.lower import missed_kernels
@@ -75,7 +76,6 @@ def export(
     check_replaceable(Path(path), is_bundle, "an mdha bundle")
     progress("Loading the model", 0, 0)
     from .canonical import write_graphs
-    from .quantization.precision import reduce_precision
     from .room import Room
     from .tasks.select import Options, task_for
 
@@ -98,18 +98,17 @@ def export(
         room.admit_task(job)
         settings = {"source": _describe(model), "label": label or None, "tolerances": dict(tolerances or {})}
         draft, cases = _drafted(job, folder, progress, precision=precision, target=target, **settings)
-        manifest, unrounded = draft.manifest, None
-        if precision != "fp32":
-            data = job.calibration_from(Path(calibration), manifest) if calibration else job.calibration()
-            del job  # The fp32 weights then go as soon as the graph no longer holds them.
-            unrounded = check_before_rounding(draft, cases, progress)
-            reduce_precision(draft, data, progress, built_in=not calibration)
-        manifest.notes += _missed_kernels(draft)
-        report = run_gate(draft, cases, progress, unrounded).require("; no bundle was written")
+        if precision == "fp32":
+            report = _gated(draft, cases, progress)
+        else:
+            data = job.calibration_from(Path(calibration), draft.manifest) if calibration else job.calibration()
+            del job
+            draft, report = _reduced(draft, cases, data, not calibration, progress)
+        report.require("; no bundle was written")
         write_graphs(draft, progress)
         save_cases(folder, cases)
-        manifest.parity = _summary(report)
-        bundle = seal(folder, manifest)
+        draft.manifest.parity = _summary(report)
+        bundle = seal(folder, draft.manifest)
         report.fingerprint, dropped = bundle.fingerprint, copy_engines(Path(path), bundle)
     for problem in dropped:
         _log.warning("%s, so the new bundle is without it; run `mdha build` again", problem)
@@ -159,6 +158,33 @@ def _drafted(job: "Task", folder: Path, progress: Progress, **settings: Any) -> 
     return draft, cases
 
 
+def _reduced(
+    exact: Draft, cases: list[Case], data: list[Case], built_in: bool, progress: Progress
+) -> tuple[Draft, Report]:
+    """Some tokens amplify rounding far more than any in `data`. So a narrow miss gets one more attempt."""
+    from .quantization.formats import Scheme
+    from .quantization.precision import reduce_precision
+
+    unrounded, notes = check_before_rounding(exact, cases, progress), list[str]()
+    for careful in (False, True):
+        draft = replace(exact, manifest=exact.manifest.model_copy(deep=True), models=dict(exact.models))
+        scheme = Scheme(draft.manifest.precision, draft.manifest.target, careful)
+        draft.manifest.notes += notes
+        reduce_precision(draft, scheme, data, progress, built_in)
+        report = _gated(draft, cases, progress, unrounded)
+        missed = [found for found in report.measurements if not found.passed]
+        if not (missed and scheme.rounds_weights and all(found.near for found in missed)):
+            break
+        notes = [f"a first attempt missed the gate ({missed[0].metric} {missed[0]}), so more weights are kept wide"]
+    return draft, report
+
+
+def _gated(draft: Draft, cases: list[Case], progress: Progress, unrounded: Report | None = None) -> Report:
+    manifest = draft.manifest
+    manifest.notes += missed_kernels(draft.read_graph("model"), manifest.state if manifest.generates else None)
+    return run_gate(draft, cases, progress, unrounded)
+
+
 def _check_options(precision: str, target: str, max_length: Any, max_batch: Any, calibration: Any, task: Any) -> None:
     if task not in (None, "generate"):
         raise InputError(f"there is no task {task!r}; pass 'generate', or none for a stateless module")
@@ -179,11 +205,6 @@ def _check_options(precision: str, target: str, max_length: Any, max_batch: Any,
 def _check_label(label: Any) -> None:
     if label is not None and not (isinstance(label, str) and label.isprintable() and len(label) <= _LONGEST_LABEL):
         raise InputError(f"--label must be one line of text, up to {_LONGEST_LABEL} characters, not {label!r:.80}")
-
-
-def _missed_kernels(bundle: Bundle) -> list[str]:
-    manifest = bundle.manifest
-    return missed_kernels(bundle.read_graph("model"), manifest.state if manifest.generates else None)
 
 
 def _describe(model: Any) -> str:

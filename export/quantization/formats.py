@@ -12,6 +12,8 @@ from .matrices import Matrix
 class Scheme:
     precision: Precision
     target: Target
+    careful: bool = False
+    """For a second attempt, which keeps more of the weights wide."""
 
     @property
     def rounds_weights(self) -> bool:

@@ -102,9 +102,9 @@ def routers(model: ir.Model, routes: Collection[str]) -> set[ir.Node]:
     }
 
 
-def first_layer(matrices: list[Matrix], stages: list[StageSpec]) -> list[Matrix]:
-    """Those that are multiplied by before the first layer's last stage is reached."""
-    ends = {stage.name for stage in stages if stage.layer == 0}
+def before(matrices: list[Matrix], stages: list[StageSpec]) -> list[Matrix]:
+    """Those that are multiplied by before the last of these stages is reached."""
+    ends = {stage.name for stage in stages}
     nodes = next((list(x.value.graph or ()) for x in matrices if x.graph == "model"), [])
     last = max((index for index, node in enumerate(nodes) if any(x.name in ends for x in node.outputs)), default=-1)
     early = set(nodes[: last + 1])

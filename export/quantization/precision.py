@@ -34,13 +34,12 @@ _WORST_SHARES = {("int8", "tensorrt"): 0.6, ("fp8", "tensorrt"): 0.4, ("int8", "
 _MOST_SAMPLED_IN_FP32 = 2**28
 
 
-def reduce_precision(bundle: Draft, data: list[Case], progress: Progress, built_in: bool = True) -> None:
+def reduce_precision(bundle: Draft, scheme: Scheme, data: list[Case], progress: Progress, built_in: bool) -> None:
     """Replaces the draft's graphs, and brings the manifest's state types and notes up to date.
 
     `built_in` says that `data` is ours and not the user's, so a decoder may add text of its own.
     """
     manifest = bundle.manifest
-    scheme = Scheme(manifest.precision, manifest.target)
     rare, usual = ([x for x in data if x.name.startswith(RARE) == wanted] for wanted in (True, False))
     held = max(1, len(usual) // 5) if scheme.rounds_weights else 0
     held_out, seen = usual[:held], usual[held:] or usual
@@ -71,7 +70,7 @@ def reduce_precision(bundle: Draft, data: list[Case], progress: Progress, built_
     del matrices, quantizer, models
     if scheme.in_half_precision:
         _halve(bundle, data, ir.DataType.BFLOAT16 if manifest.precision == "bf16" else ir.DataType.FLOAT16, progress)
-    gc.collect()  # Graphs are cycles, and the old ones hold the fp32 weights.
+    gc.collect()  # Graphs are cycles.
 
 
 def _matrices(models: dict[str, ir.Model], manifest: Manifest) -> list[Matrix]:
@@ -80,11 +79,11 @@ def _matrices(models: dict[str, ir.Model], manifest: Manifest) -> list[Matrix]:
 
 def _budget(manifest: Manifest, scheme: Scheme) -> Loss:
     limits = tolerances_for(manifest.precision, manifest.tolerances)
-    kl, misses = _KL_SHARES[scheme.precision] * limits.kl, _MISSES_SHARE * (1 - limits.top1)
-    worst = _WORST_SHARES.get((scheme.precision, scheme.target))
-    if worst is None or (manifest.routes and not scheme.rounds_activations):  # A flipped route would decide.
-        return Loss(kl, math.inf, misses)
-    return Loss(kl, (worst * limits.error) ** 2, misses)
+    worst = _WORST_SHARES.get((scheme.precision, scheme.target), math.inf) * limits.error
+    if manifest.routes and not scheme.rounds_activations:  # A flipped route would decide.
+        worst = math.inf
+    shares = _KL_SHARES[scheme.precision] * limits.kl, worst**2, _MISSES_SHARE * (1 - limits.top1)
+    return Loss(*(share / (1 + scheme.careful) for share in shares))
 
 
 def _for_sampling(bundle: Draft, progress: Progress) -> Draft:

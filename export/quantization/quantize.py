@@ -16,6 +16,7 @@ import torch
 from mdha._progress import Progress
 from mdha._scratch import spilled
 from mdha.runtime.bundle.files import Draft
+from mdha.runtime.bundle.manifest import StageSpec
 from mdha.runtime.graph.editing import Builder, add_weight, array_of, inputs_of, values_of
 from mdha.runtime.graph.tables import dequantise_last
 from mdha.runtime.parity.bans import FP16_MAX
@@ -26,14 +27,12 @@ from .activations import InputRounding, input_scale, round_as_the_cpu, searched_
 from .calibration import Key, Loss, Trial, Weights
 from .formats import Scheme
 from .gptq import Format, round_matrix
-from .matrices import Matrix, first_layer
+from .matrices import Matrix, before
 from .moments import Moments
 
 _LEAST, _LEAST_PEAK_IN_FP16 = 1e-12, 2**-10
 _CODE_TYPES = {"int4": np.int8, "int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn}
-# Every later layer amplifies the first one's error, above all after an unusual first token, which a mean hardly shows.
-# So int4 and rounded inputs spare it, where it holds no more than this share of the weights.
-_MOST_SPARED = 1 / 16
+_MOST_SPARED, _CAREFUL_LAYERS = 1 / 16, 1 / 8  # Of the weights, and of the layers.
 # A worst case does not shrink in proportion, so it is measured again often. Least of all where inputs are clipped.
 _STRIDE, _CLIPPED_STRIDE = Loss(math.inf, 2, 2), Loss(math.inf, 1.3, 2)
 _AIM = 0.95  # Of the budget. Falling just short of it would cost another pass.
@@ -55,9 +54,7 @@ class Quantizer:
     def __init__(self, draft: Draft, models: dict[str, ir.Model], matrices: list[Matrix], scheme: Scheme) -> None:
         self._draft, self._models, self._matrices, self._scheme = draft, models, matrices, scheme
         self._chosen, self._waiting = dict[Matrix, _Choice](), list(matrices)
-        self._spared = first_layer(matrices, draft.manifest.stages) if scheme.compensates else []
-        if sum(x.size for x in self._spared) > _MOST_SPARED * sum(x.size for x in matrices if not x.lookups):
-            self._spared = []
+        self._spared, self._spared_part = _spared(matrices, draft.manifest.stages, scheme)
 
     def round(self, moments: dict[Key, Moments] | None = None) -> None:
         """The matrices whose inputs these are. Without any, all that are left."""
@@ -95,7 +92,7 @@ class Quantizer:
         notes[0] += f"; loss on held-out calibration data {loss.mean:.2g}, budget {budget.mean:.2g}"
         notes[0] += f"; other choices {loss.misses:.1%}, budget {budget.misses:.1%}" * bool(loss.misses)
         if self._spared:
-            notes.append(f"the first layer is kept wider than {self._scheme.precision}")
+            notes.append(f"{self._spared_part} kept wider than {self._scheme.precision}")
         if math.isfinite(budget.worst):
             notes[0] += f"; at its worst positions {loss.worst**0.5:.2g}, budget {budget.worst**0.5:.2g}"
         return notes
@@ -138,6 +135,23 @@ class Quantizer:
         for model in models.values():
             finish_graph(model)
         return Trial(replace(self._draft, models=models), data, self._replaced(self._chosen).keys(), progress)
+
+
+def _spared(matrices: list[Matrix], stages: list[StageSpec], scheme: Scheme) -> tuple[list[Matrix], str]:
+    """Every later layer amplifies an early error, above all after an unusual first token, which a mean hardly shows."""
+    layers = [stage.layer for stage in stages if stage.layer is not None]
+    first = [stage for stage in stages if stage.layer == 0]
+    if scheme.careful:
+        count = math.ceil(_CAREFUL_LAYERS * (max(layers, default=0) + 1))
+        early = [stage for stage in stages if stage.layer is not None and stage.layer < count]
+        return before(matrices, early), f"the first {count} layers are" if count > 1 else "the first layer is"
+    if scheme.compensates:
+        found, part = before(matrices, first), "the first layer is"
+    else:
+        mixing = [stage for stage in first if stage.stage in ("attention", "recurrence") and scheme.on_integer_kernels]
+        found, part = before(matrices, mixing), f"the first {mixing[0].stage if mixing else ''} is"
+    small = sum(x.size for x in found) <= _MOST_SPARED * sum(x.size for x in matrices if not x.lookups)
+    return found if small else [], part
 
 
 def _costliest(costs: dict[Matrix, np.ndarray], used: np.ndarray, extra_bytes: dict[Matrix, float]) -> list[Matrix]:

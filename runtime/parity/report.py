@@ -26,6 +26,13 @@ class Measurement:
         """Never for NaN."""
         return self.value >= self.tolerance if self.metric == "top-1" else self.value <= self.tolerance
 
+    @property
+    def near(self) -> bool:
+        """Whether it is within twice its tolerance."""
+        return (
+            1 - self.value <= 2 * (1 - self.tolerance) if self.metric == "top-1" else self.value <= 2 * self.tolerance
+        )
+
     def __str__(self) -> str:
         if self.metric == "top-1":
             return f"{self.value:.1%} / at least {self.tolerance:.0%}"

@@ -169,6 +169,18 @@ def test_a_matrix_whose_inputs_int8_cannot_hold_is_kept_in_fp16(tmp_path, prepar
             close(loaded.logits(ids(20)), full_pass(model, ids(20)), 0.1)
 
 
+def test_a_narrow_miss_gets_a_second_attempt_and_a_wide_one_none(tmp_path):
+    model, stages = models.decoder(width=64), []
+    worst = max(x.value for x in export(model, tmp_path / "b", "int8").measurements if x.metric == "K/V")
+    report = export(model, tmp_path / "b", "int8", tolerances={"state": 0.9 * worst})
+    assert any("first attempt" in note for note in report.notes) and assert_parity(tmp_path / "b").passed
+    with pytest.raises(ParityError):
+        export(
+            model, tmp_path / "b", "int8", tolerances={"state": 0.4 * worst}, progress=lambda x, *_: stages.append(x)
+        )
+    assert stages.count("Finding the weight matrices") == 1
+
+
 OTHERS = {
     "llama": (lambda: models.decoder(**models.DECODERS["llama-like"]), "fp8"),
     "alibi": (lambda: models.decoder(**models.DECODERS["alibi, taps on q and v"]), "fp16"),
