@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+# pip would compile on one core. Some packages hold files that are no valid Python.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib mdha/*/ || true
 # tensorrt-rtx has wheels for x86-64 Linux and for Windows.
 RTX := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),rtx)
 
@@ -38,17 +40,25 @@ bench: $(VENV)/.dev
 	$(INSTALL) --group peers
 	$(BIN)/python -m benchmarks.speed
 
-$(VENV)/.base: pyproject.toml constraints.txt setup.py $(wildcard plugins/cpu/*.* plugins/cpu/*/*)
+COMMA := ,
+SOURCES := pyproject.toml constraints.txt setup.py $(wildcard plugins/cpu/*.* plugins/cpu/*/*)
+
+$(VENV)/.pip:
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) "pip>=25.1"
-	$(INSTALL) -e ".$(if $(RTX),[rtx])"
+	touch $@
+
+$(VENV)/.base: $(VENV)/.pip $(SOURCES)
+	$(INSTALL) --no-compile -e ".$(if $(RTX),[rtx])"
+	$(COMPILE)
 	touch $@
 
 # labml-nn is a test oracle. Its own requirements would replace torch, and kserve's would replace protobuf.
-$(VENV)/.dev: $(VENV)/.base
-	$(INSTALL) -e ".[dev,ray]"
+$(VENV)/.dev: $(VENV)/.pip $(SOURCES)
+	$(INSTALL) --no-compile -e ".[dev,ray$(if $(RTX),$(COMMA)rtx)]"
 	$(INSTALL) --no-deps labml-nn labml --group kserve-client
-	touch $@
+	$(COMPILE)
+	touch $(VENV)/.base $@
 
 # A dependency group that would clash with the environment, in a folder of its own.
 $(VENV)/.with-%: $(VENV)/.base

@@ -70,7 +70,9 @@ def table(results: dict[str, dict[str, Any]]) -> str:
         chosen = [
             (name, x) for name, x in results.items() if x["outcome"] == "decodes" and x["convolutions"] == convolutions
         ]
-        return textwrap.fill(", ".join(f"`{name}`{'' if x['tuned'] else '*'}" for name, x in chosen), 120)
+        return textwrap.fill(
+            ", ".join(f"`{name}`{'' if x['tuned'] else '*'}" for name, x in chosen), 120, break_on_hyphens=False
+        )
 
     def cause(text: str) -> str:
         text = re.sub(r"^cannot derive a cache: .*?\(\S+:\d+: .*?\) (?=[a-z]+s\b)", "It ", text)

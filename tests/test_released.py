@@ -22,6 +22,8 @@ def test_it_verifies_against_its_cases_on_the_tuned_kernels(name, kernels, prepa
     report = assert_parity(path, backend=prepare(path, kernels), threads=1)
     with load(path, "cpu", threads=1) as model:
         backend = model.engine.backend
+        if backend.manifest.generates and "features" not in name:
+            assert len(model.generate([1, 3, 4], 2, ignore_eos=True).token_ids) == 2
     compared = {found.metric for found in report.measurements}
     for spec in backend.manifest.state:
         metric, rewrite = CHECKED.get(spec.role, ("K/V", "fused attentions"))

@@ -26,6 +26,7 @@ from .rules.layout import RULES as MOVES
 
 _MOST_REGIONS, _USUAL_LENGTH, _SHORT = 6, 11, 8
 _BRANCH = f"{LENGTH}: it computes something else on the other side of this test"
+_WHILE = "loops while a test of the length holds, which has no rule; write `for t in range(length)`"
 
 
 class _Region(NamedTuple):
@@ -75,6 +76,8 @@ def derive_for_all_lengths(signature: Signature, limit: int) -> Lengths:
                 raise refused_by(
                     f"{LENGTH} (as in a loop over chunks of tokens; a loop over single ones has a rule)", guard.place
                 )
+            if guard.place and guard.place.code.startswith("while ") and not holds[2:].all():
+                raise refused_by(_WHILE, guard.place)
             branch = guard if not (holds | ~waiting).all() else branch
             inside &= holds
         if program.pinned and inside.sum() > 1:

@@ -121,6 +121,8 @@ def verify(
     check_overrides(opened.manifest.precision, tolerances or {}, exporting=False)
     given = {"example_inputs": example_inputs, "reference": reference, "weights": weights}
     idle = [name for name, value in given.items() if value is not None] + ["trust_remote_code"] * trust_remote_code
+    if inputs is not None and not os.path.exists(inputs):
+        raise InputError(f"the file of inputs {inputs} does not exist")
     if source is not None:
         with scratch_in(None):
             opened, cases = _from_source(

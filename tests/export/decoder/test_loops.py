@@ -128,3 +128,14 @@ REFUSED = {
 def test_a_loop_that_is_no_recurrence_is_refused_by_its_line(forward, cause, tmp_path):
     with pytest.raises(InputError, match=rf"test_loops\.py:\d+.*{cause}"):
         generator(Stack(Apply(forward)), tmp_path / "b")
+
+
+def test_a_while_loop_is_refused_with_its_remedy(tmp_path):
+    def forward(x):
+        rows = [x[:, 0]]
+        while len(rows) < x.shape[1]:
+            rows.append(0.5 * rows[-1] + x[:, len(rows)])
+        return torch.stack(rows, 1)
+
+    with pytest.raises(InputError, match=r"while len\(rows\).*write `for t in range"):
+        generator(Stack(Apply(forward)), tmp_path / "b")

@@ -2,16 +2,19 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 
 from benchmarks.census import survey
+from benchmarks.shrinking import shrunk
+from mdha import InputError
 from mdha.export import assert_parity, export
 from mdha.models import load_model
 from mdha.runtime import load
 from tests.export.decoder.checks import operators
 from tests.export.decoder.families import FAMILIES, tiny
-from tests.support.models import ids
+from tests.support.models import close, ids
 
 QUICK = ("llama", "lfm2")
 
@@ -58,3 +61,16 @@ def test_flan_t5_gives_transformers_greedy_tokens(tmp_path):
     theirs = AutoModelForSeq2SeqLM.from_pretrained(name).generate(**inputs, max_new_tokens=40, do_sample=False)
     with load(tmp_path / "bundle", "cpu") as model:
         assert model.generate(prompt, 40).token_ids == theirs[0, 1:].tolist()
+
+
+def test_sparse_attention_decodes_up_to_its_indexers_budget(tmp_path):
+    module = shrunk("qwen4_text")
+    for part in module.modules():
+        part.token_budget = 16
+    with pytest.raises(InputError, match=r"past 16 tokens its attention is sparse.*--max-length 16"):
+        export(module, tmp_path / "bundle", max_length=17)
+    assert any("past 16 tokens" in note for note in export(module, tmp_path / "bundle").notes)
+    with load(tmp_path / "bundle", "cpu", threads=1) as model, model.sequence() as sequence, torch.no_grad():
+        assert model.engine.manifest.limits.max_length == 16
+        tokens = ids(16)
+        close(np.stack([sequence.feed([x]) for x in tokens]), module(torch.tensor([tokens]), use_cache=False).logits[0])
