@@ -8,12 +8,16 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 import tritonclient.grpc as grpc
 import tritonclient.http as http
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from mdha.export import export
 from mdha.runtime import load
 from mdha.runtime.bundle.files import open_bundle
+from tests.export.tasks import hub
+from tests.export.tasks import test_hub_images as images
 from tests.support import models
 
 from .server import triton_server, write
@@ -229,6 +233,21 @@ def test_a_module_with_scalars_gives_the_outputs_asked_for(server):
         assert np.array_equal(client.infer("scaled", inputs).as_numpy("scaled"), 3 * x)
         result = client.infer("scaled", inputs, outputs=[grpc.InferRequestedOutput("total")])
     assert result.as_numpy("total").tolist() == [15] and result.as_numpy("scaled") is None
+
+
+def test_texts_and_image_files_give_what_transformers_gives(tmp_path):
+    model, tokenizer = hub.text_folder(tmp_path / "text", auto=hf.AutoModelForSequenceClassification)
+    export(tmp_path / "text", tmp_path / "ranker")
+    vit = hf.ViTForImageClassification(hf.ViTConfig(**images.SMALL, intermediate_size=32))
+    seen = images.exported(tmp_path, vit, hf.ViTImageProcessorPil(size={"height": 32, "width": 32}))
+    write(tmp_path / "models", f"ranker={tmp_path / 'ranker'}", f"vit={seen.path}")
+    texts, files = (np.array(x, object)[:, None] for x in (hub.TEXTS, list(map(images.png, images.IMAGES))))
+    with triton_server(tmp_path / "models", tmp_path) as running, grpc.InferenceServerClient(running.grpc) as client:
+        scores = client.infer("ranker", tensors(grpc, text=texts, text_pair=texts[::-1])).as_numpy("scores")
+        models.close(scores, [hub.alone(model, tokenizer, *x) for x in zip(hub.TEXTS, hub.TEXTS[::-1], strict=True)])
+        models.close(client.infer("vit", tensors(grpc, image=files)).as_numpy("scores"), seen.expected.logits)
+        with pytest.raises(InferenceServerException, match="pixels"):
+            client.infer("vit", tensors(grpc, image=np.array([[images.claiming(9000, 9000)]], object)))
 
 
 def test_a_triton_that_would_garble_tensors_is_refused_at_load(demo, tmp_path):
