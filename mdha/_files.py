@@ -1,4 +1,4 @@
-"""Reading the files that users type, with whatever byte-order mark and line ends their editor gave them."""
+"""Reading the files that users type, however their editor saved them."""
 
 import gzip
 import io
@@ -33,16 +33,16 @@ def open_file(path: Path) -> io.BufferedReader:
 
 
 def read_lines(file: "io.BufferedReader[Any]", longest: int) -> Iterator[str]:
-    """Of UTF-8, which may be gzipped, without byte-order marks and with \\n line ends."""
+    """Of UTF-8, UTF-16 or UTF-32, which may be gzipped, without byte-order marks and with \\n line ends."""
     data: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
     try:
-        text = io.TextIOWrapper(data, "utf-8", "surrogateescape")  # So that a stray byte has its line.
+        text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), "surrogateescape")  # as json.loads does
         try:
             for number in itertools.count(1):
                 if not (line := text.readline(longest)):
                     return
                 if _NOT_TEXT.search(line):
-                    cause = "holds NUL bytes, as UTF-16 and binary files do" if "\0" in line else "is not UTF-8"
+                    cause = "holds NUL bytes, so it is not plain text" if "\0" in line else "is not Unicode text"
                     raise InputError(f"line {number} {cause}; save it as UTF-8")
                 if len(line) == longest:
                     raise InputError(f"line {number} has over {longest} characters; split it")
@@ -50,6 +50,8 @@ def read_lines(file: "io.BufferedReader[Any]", longest: int) -> Iterator[str]:
         finally:
             if not file.closed:
                 text.detach()
+    except UnicodeDecodeError:
+        raise InputError("it is not Unicode text; save it as UTF-8") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"it cannot be unpacked ({error}); copy it again") from None
 

@@ -30,7 +30,7 @@ def cli(monkeypatch, capsys, tmp_path):
 
 def test_train_export_and_generate(cli, tmp_path, monkeypatch):
     monkeypatch.setitem(PRESETS, "primer-tiny", PRESETS["primer-tiny"].model_copy(update={"layers": 1}))
-    (tmp_path / "my text.txt").write_text("one two three\n" * 100, "utf-8-sig", newline="\r\n")
+    (tmp_path / "my text.txt").write_text("one two three\n" * 100, "utf-16", newline="\r\n")
     assert "Held-out loss" in cli("train", "my text.txt", "-o", "model", "--steps", 60, "--length", 24).out
     table = cli("export", "model", "-o", "bundle", "--max-length", 32).out
     assert "ragged batch" in table and "/ 2.0e-04" in table

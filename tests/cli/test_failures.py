@@ -83,16 +83,10 @@ def test_run_replaces_only_its_own_output(cli, exported, tmp_path):
         cli("run", "bundle", "in.npz", "-o", "out.npz")
 
 
-def test_a_byte_order_mark_and_line_ends_change_nothing(tmp_path):
-    (file := tmp_path / "a").write_bytes('{"a":\r\n"é😀"}\r'.encode("utf-8-sig"))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_text_is_decoded_by_its_mark_and_never_guessed(tmp_path, encoding):
+    (file := tmp_path / "a").write_bytes('\ufeff{"a":\r\n"é😀"}\r'.encode(encoding))
     assert read_text(file) == '{"a":\n"é😀"}\n' and read_json(file) == {"a": "é😀"}
-
-
-@pytest.mark.parametrize(
-    "encoding, cause",
-    [("cp1252", "line 2 is not UTF-8"), *((x, "line 1 .* UTF-16") for x in ("utf-16", "utf-16-be", "utf-32"))],
-)
-def test_another_encoding_is_refused_and_never_guessed(tmp_path, encoding, cause):
-    (file := tmp_path / "a").write_bytes("un\ncafé".encode(encoding))
-    with pytest.raises(InputError, match=f"{cause}.*; save it as UTF-8"):
+    file.write_bytes("café au lait".encode("cp1252"))
+    with pytest.raises(InputError, match="save it as UTF-8"):
         read_text(file)

@@ -47,7 +47,7 @@ def model(demo):
 
 
 @pytest.mark.parametrize(
-    "name, encoding", list(zip(FILES, ["utf-8-sig", "utf-8", "utf-8", "utf-8-sig", "utf-8"], strict=True))
+    "name, encoding", list(zip(FILES, ["utf-8-sig", "utf-8", "utf-16", "utf-8-sig", "utf-8"], strict=True))
 )
 def test_each_format_gives_the_models_scores_in_order(cli, demo, model, name, encoding):
     Path(name).write_text(FILES[name][0].format(*TEXTS), encoding, newline="\r\n")
@@ -120,7 +120,7 @@ def test_ids_are_scored_from_their_end(cli, tiny):
     "name, data, done, message",
     [
         ("a.txt", b"ab\ncd\n" + b"a" * 600 + b"\nef", 2, "line 3: the prompt has 600 tokens"),
-        ("a.txt", b"ab\nc\xe9\n", 1, "line 2 is not UTF-8"),
+        ("a.txt", b"ab\nc\xe9\n", 1, "line 2 is not Unicode"),
         ("a.txt", b">a\nMK\n", 0, "--format"),
         ("a.txt", b"id\tSequence\n1\tMK\n", 0, "--format csv"),
         ("a.json", b'[{"text": "a"}]', 0, "list of records"),

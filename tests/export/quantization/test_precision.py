@@ -202,7 +202,7 @@ def test_other_architectures_reduce_build_and_replay(tmp_path, prepare, name):
 
 @pytest.mark.slow
 def test_calibration_takes_the_users_text_or_arrays(tmp_path):
-    (tmp_path / "ids.txt").write_text(" ".join(map(str, ids(200))), "utf-8-sig")
+    (tmp_path / "ids.txt").write_text(" ".join(map(str, ids(200))), "utf-16")
     np.savez(tmp_path / "ids.npz", tokens=np.reshape(ids(200, 1), (5, 40)))
     for name in ("ids.txt", "ids.npz"):
         export(models.decoder(layers=1), tmp_path / f"{name}.b", "int8", calibration=tmp_path / name)

@@ -128,13 +128,14 @@ def test_a_template_is_found_wherever_it_was_saved(file, tmp_path):
     assert with_options(Text(), 99, tokenizer=tmp_path).template == PLAIN
 
 
-def test_a_byte_order_mark_changes_nothing(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_changes_nothing(encoding, tmp_path):
     model = llama(vocab_size=264)
     model.generation_config.update(no_repeat_ngram_size=3)
     model.save_pretrained(tmp_path, max_shard_size="30KB")
     chatty().save_pretrained(tmp_path)
     for file in (*tmp_path.glob("*.json"), tmp_path / "chat_template.jinja"):
-        file.write_text(file.read_text("utf-8"), "utf-8-sig")
+        file.write_text(file.read_text("utf-8"), encoding)
     text = open_pretrained(tmp_path).text
     assert (text.generation, text.template, text.eos_ids) == ({"no_repeat_ngram_size": 3}, PLAIN, (2, 263))
 
