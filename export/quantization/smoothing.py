@@ -16,7 +16,7 @@ from .gptq import Format, round_matrix
 from .matrices import Matrix
 from .moments import Moments
 
-_LEAST_GAIN = 0.8  # An operator of its own must leave at most this share of a product's squared error.
+_LEAST_GAIN = 0.95  # An operator of its own must leave at most this share of a product's squared error.
 
 
 def condition_inputs(
