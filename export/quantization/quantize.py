@@ -161,8 +161,11 @@ def _costliest(costs: dict[Matrix, np.ndarray], used: np.ndarray, extra_bytes: d
     while used.max() > 1 and shares:
         part = used.argmax()
         per_byte = {matrix: min(share[part], used[part] - 1) / extra_bytes[matrix] for matrix, share in shares.items()}
-        found.append(max(per_byte, key=per_byte.__getitem__))
-        used = used - shares.pop(found[-1])
+        best = max(per_byte, key=per_byte.__getitem__)
+        if found and best.lookups:  # A table is so large that it pays to measure again first.
+            break
+        found.append(best)
+        used = used - shares.pop(best)
     return found
 
 
