@@ -24,11 +24,11 @@ from benchmarks.common import (
     save,
     show,
     show_goals,
-    weight_bytes,
 )
 from benchmarks.llama_peer import gguf_of, llama_peer
 from benchmarks.shapes import source_of
 from mdha.runtime import Model, load
+from mdha.runtime.bundle.files import open_bundle
 from mdha.runtime.bundle.manifest import StateSpec
 
 STREAMS, PROMPT = 16, 32
@@ -94,6 +94,12 @@ def contender(model: Model, subject: Subject) -> Callable[[], Figures]:
     return lambda: alone() | {f"{STREAMS} streams": STREAMS * steps / (seconds(1 + steps) - seconds(1))}
 
 
+def streamed_bytes(path: Path) -> int:
+    """Of the weights that every token reads whole, which a table that is only looked up in is not."""
+    weights = open_bundle(path).stored_graph("model").graph.initializers.values()
+    return sum(x.const_value.nbytes for x in weights if any(node.op_type != "Gather" for node in x.consumers()))
+
+
 def state_bytes(state: list[StateSpec], context: int) -> int:
     """What a step reads of K and V in fp16, and reads and writes of the rest in fp32."""
     return sum(math.prod(x.shape) * 8 if x.whole else 2 * math.prod(x.shape) // x.shape[1] * context for x in state)
@@ -122,7 +128,7 @@ def main() -> None:
         contenders[f"peer {kind}"] = llama_peer(
             options.peer, file, options.peer_flags.split(), subject.contexts, subject.steps, together
         )
-        sizes |= {precision: weight_bytes(path), kind: file.stat().st_size}
+        sizes |= {precision: streamed_bytes(path), kind: file.stat().st_size}
     for kernels in options.kernels:
         with mock.patch.dict(os.environ, MDHA_NATIVE=kernels):
             contenders[f"mdha int8, {kernels}"] = contender(

@@ -11,7 +11,16 @@ from torch import Tensor
 
 from mdha._scratch import spilled
 from mdha.runtime.bundle.manifest import StageSpec
-from mdha.runtime.graph.editing import Builder, add_weight, array_of, attributes_of, inputs_of, nodes_of, only_consumer
+from mdha.runtime.graph.editing import (
+    Builder,
+    add_weight,
+    append,
+    array_of,
+    attributes_of,
+    inputs_of,
+    nodes_of,
+    only_consumer,
+)
 from mdha.runtime.parity.bans import set_apart
 
 from .calibration import Key
@@ -62,6 +71,27 @@ class Matrix:
         """[outputs, inputs]. It may be the stored tensor itself."""
         stored = torch.from_numpy(np.require(array_of(self.value), requirements="W"))
         return stored if self.by_row else stored.T
+
+    def lookups_alone(self) -> "Matrix":
+        """With the same values under another name, which no graph has."""
+        tensor, shape = self.value.const_value, ir.Shape(self._shape)
+        assert tensor is not None
+        same = ir.LazyTensor(lambda: ir.tensor(tensor.numpy()), tensor.dtype, shape)
+        return Matrix(
+            self.graph, ir.val(f"{self.name}.rows", tensor.dtype, shape, const_value=same), True, [], self.lookups
+        )
+
+    def add_table(self, values: np.ndarray) -> "Matrix":
+        """Each lookup then gives the sum of its row and the new table's."""
+        assert self.value.graph is not None
+        table = Matrix(self.graph, add_weight(self.value.graph, f"{self.name}.rest", values), True)
+        for node in self.lookups:
+            op = Builder()
+            rows = op("Gather", table.value, node.inputs[1])
+            op.insert_before(node, f"{node.name}/rest")
+            append(node, "Add", rows)
+            table.lookups += op.nodes
+        return table
 
     def stored(self, weight: Tensor) -> np.ndarray:
         return (weight if self.by_row else weight.T).contiguous().numpy()

@@ -54,6 +54,8 @@ class Quantizer:
     def __init__(self, draft: Draft, models: dict[str, ir.Model], matrices: list[Matrix], scheme: Scheme) -> None:
         self._draft, self._models, self._matrices, self._scheme = draft, models, matrices, scheme
         self._chosen, self._waiting = dict[Matrix, _Choice](), list(matrices)
+        self._rows: dict[Matrix, Matrix] = {}
+        """For a tied table, its lookups. They can be widened apart from the head, which every token reads whole."""
         self._spared, self._spared_part = _spared(matrices, draft.manifest.stages, scheme)
 
     def round(self, moments: dict[Key, Moments] | None = None) -> None:
@@ -73,6 +75,8 @@ class Quantizer:
     def widen(self, held_out: list[Case], budget: Loss, progress: Progress) -> list[str]:
         """Widens the matrices that cost the most quality per byte until the loss is within `budget`. Returns notes."""
         chosen, costs, widened = self._chosen, dict[Matrix, np.ndarray](), list[Matrix]()
+        self._rows = {x: x.lookups_alone() for x in chosen if x.lookups and x.products}
+        chosen |= {rows: chosen[tied] for tied, rows in self._rows.items()}
         trial, stride = self._trial(held_out, progress), _CLIPPED_STRIDE if self._scheme.rounds_activations else _STRIDE
         while True:
             loss = trial.loss(self._replaced(chosen))
@@ -82,13 +86,14 @@ class Quantizer:
             unmeasured = [matrix for matrix in chosen if matrix not in costs]
             found = trial.costs([self._replaced([matrix]) for matrix in unmeasured])
             costs |= {matrix: np.maximum(cost, _LEAST) for matrix, cost in zip(unmeasured, found, strict=True)}
-            sizes = {matrix: self._extra_bytes(matrix) for matrix in costs}
+            sizes, known = {matrix: self._extra_bytes(matrix) for matrix in costs}, len(widened)
             for matrix in _costliest(costs, np.minimum(used / _AIM, stride), sizes):
-                del costs[matrix]
-                self._choose(matrix, chosen[matrix].wider)
-                widened.append(matrix)
+                widened += self._widen(matrix)
+            costs = {x: cost for x, cost in costs.items() if x not in widened[known:]}
 
         notes = _notes(self._matrices, chosen, widened, self._scheme)
+        finer = [x.name.removesuffix(".weight") for x, rows in self._rows.items() if x in chosen and rows not in chosen]
+        notes += [f"a second table holds what rounding takes from the rows of {name}" for name in finer]
         notes[0] += f"; loss on held-out calibration data {loss.mean:.2g}, budget {budget.mean:.2g}"
         notes[0] += f"; other choices {loss.misses:.1%}, budget {budget.misses:.1%}" * bool(loss.misses)
         if self._spared:
@@ -97,9 +102,19 @@ class Quantizer:
             notes[0] += f"; at its worst positions {loss.worst**0.5:.2g}, budget {budget.worst**0.5:.2g}"
         return notes
 
+    def _widen(self, matrix: Matrix) -> list[Matrix]:
+        """Returns all that it changed."""
+        changed = [x for x in (matrix, self._rows.get(matrix)) if x and x in self._chosen]
+        for each in changed:
+            self._choose(each, self._chosen[each].wider)
+        return changed
+
     def write(self) -> None:
         for matrix in self._matrices:
             if matrix in self._chosen:
+                if matrix in self._rows and self._rows[matrix] not in self._chosen:
+                    rest = matrix.add_table(array_of(matrix.value) - _restored(matrix, self._chosen[matrix]))
+                    _write(rest, _choice(rest, [self._chosen[matrix].format], None, self._scheme))
                 _write(matrix, self._chosen[matrix])
             elif self._chosen and self._scheme.on_integer_kernels and not matrix.of_experts:
                 _write_in_fp16(matrix)  # Unless nothing could be rounded within the budget.
@@ -119,12 +134,15 @@ class Quantizer:
         """In its graph, each product that may round its input has a switch for that."""
         models = {name: model.clone() for name, model in self._models.items()}
         values = {name: values_of(model) for name, model in models.items()}
+        for rows in self._rows.values():
+            assert rows.value.const_value is not None
+            table = add_weight(models[rows.graph].graph, rows.name, rows.value.const_value)
+            for lookup in rows.lookups:
+                _twin(lookup, values[rows.graph]).replace_input_with(0, table)
         for matrix in filter(self._rounds_input, self._chosen):
             choice, graph = self._chosen[matrix], models[matrix.graph].graph
             switch = add_weight(graph, _switch(matrix)[1], np.array(False))
-            for original in matrix.products:
-                product = values[matrix.graph][original.outputs[0].name or ""].producer()
-                assert product is not None
+            for product in (_twin(node, values[matrix.graph]) for node in matrix.products):
                 op, x = Builder(), inputs_of(product)[0]
                 if choice.input:
                     rounded = choice.input.write(op, graph, x, matrix.name)
@@ -135,6 +153,13 @@ class Quantizer:
         for model in models.values():
             finish_graph(model)
         return Trial(replace(self._draft, models=models), data, self._replaced(self._chosen).keys(), progress)
+
+
+def _twin(node: ir.Node, values: dict[str, ir.Value]) -> ir.Node:
+    """In the copy of its graph that has these values."""
+    twin = values[node.outputs[0].name or ""].producer()
+    assert twin is not None
+    return twin
 
 
 def _spared(matrices: list[Matrix], stages: list[StageSpec], scheme: Scheme) -> tuple[list[Matrix], str]:
@@ -160,12 +185,9 @@ def _costliest(costs: dict[Matrix, np.ndarray], used: np.ndarray, extra_bytes: d
     shares, found = {matrix: cost * used / total for matrix, cost in costs.items()}, []
     while used.max() > 1 and shares:
         part = used.argmax()
-        per_byte = {matrix: min(share[part], used[part] - 1) / extra_bytes[matrix] for matrix, share in shares.items()}
-        best = max(per_byte, key=per_byte.__getitem__)
-        if found and best.lookups:  # A table is so large that it pays to measure again first.
-            break
-        found.append(best)
-        used = used - shares.pop(best)
+        per_byte = {matrix: share[part] / extra_bytes[matrix] for matrix, share in shares.items()}
+        found.append(max(per_byte, key=per_byte.__getitem__))
+        used = used - shares.pop(found[-1])
     return found
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-FITS_FP16 = "mdha.fits_fp16"
-"""In the `meta` of a weight that fp16 holds exactly."""
+IN_FP16 = "mdha.in_fp16"
+"""In the `meta` of a weight that was widened: its tensor as it is stored."""
 
 
 class Builder:
@@ -130,7 +130,7 @@ def widen_halves(model: ir.Model) -> None:
         if half.is_initializer() and (half.dtype, to) == (ir.DataType.FLOAT16, ir.DataType.FLOAT):
             if half not in widened:
                 widened[half] = add_weight(model.graph, f"{half.name}.wide", _widened(half))
-                widened[half].meta[FITS_FP16] = True
+                widened[half].meta[IN_FP16] = half.const_value
             for node, index in cast.outputs[0].uses():
                 node.replace_input_with(index, widened[half])
     if widened:

@@ -76,7 +76,7 @@ def test_each_weights_cost_is_the_same_in_parts(tiny, monkeypatch):
 
     whole = np.array(costs())
     as_if_large(monkeypatch)
-    assert verify(tiny.path).passed and whole.shape == (len(values), 2) and whole.min() > 0
+    assert verify(tiny.path).passed and whole.shape == (len(values), 3) and whole.min() > 0
     np.testing.assert_allclose(costs(), whole, rtol=1e-3)
 
 

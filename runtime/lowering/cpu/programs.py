@@ -11,7 +11,7 @@ from mdha.plugins.arena import PANEL, Matrix
 from mdha.plugins.program import Kind, Role, Rows, View
 
 from ...graph.composites import DOMAIN
-from ...graph.editing import FITS_FP16, array_of, attributes_of, inputs_of, made_by, tidy
+from ...graph.editing import IN_FP16, array_of, attributes_of, inputs_of, made_by, tidy
 from ..matmuls import MatMul, expert_matmuls, matmuls_of
 from .emit import PackedInputs, Target, Writer
 from .packed import lower_composite
@@ -102,7 +102,7 @@ def _lookup(writer: Writer, node: ir.Node, tied: dict[ir.Value, MatMul]) -> bool
 
 def _packed(writer: Writer, site: MatMul, experts: int = 1) -> Matrix:
     arena, group = writer.target.arena, site.block or _WHOLE_COLUMN_GROUP
-    tensors = [value.const_value for value in site.weights]
+    tensors = [value.meta.get(IN_FP16, value.const_value) for value in site.weights]
     spare = -(site.outputs // experts) % PANEL * (experts > 1)  # Each expert starts a panel.
     outputs = site.outputs + experts * spare
 
@@ -123,7 +123,7 @@ def _packed(writer: Writer, site: MatMul, experts: int = 1) -> Matrix:
 
     def pack() -> Matrix:
         if site.bits == 32:
-            return arena.add_floats(site.inputs, outputs, read, 16 if FITS_FP16 in site.weights[0].meta else 32)
+            return arena.add_floats(site.inputs, outputs, read, 16 if IN_FP16 in site.weights[0].meta else 32)
         return arena.add_integers(site.inputs, group, site.bits, read, read_scales)
 
     return writer.once((*site.weights, site.transposed, site.block, experts), pack)

@@ -133,8 +133,8 @@ def test_a_users_masks_and_norms_stay_safe(tmp_path, precision):
 def test_the_sensitive_matrix_is_found_by_measurement(tmp_path):
     model = models.decoder(width=64)
     with torch.no_grad():  # Each block of one matrix gets a huge weight on an input that is always zero.
-        model.layers[0].feed_forward.up.bias[::64] = -1e3
-        model.layers[0].feed_forward.down.weight[:, ::64] = 4
+        model.layers[0].feed_forward.up.bias[::32] = -1e3
+        model.layers[0].feed_forward.down.weight[:, ::32] = 64  # Smoothing takes at most a factor of 16.
     report = export(model, tmp_path / "b", "int4")
     assert report.notes[-1] == "kept wider, by measurement: layers.0.feed_forward.down"
 
@@ -167,6 +167,18 @@ def test_a_matrix_whose_inputs_int8_cannot_hold_is_kept_in_fp16(tmp_path, prepar
         with load(path, prepare(path, backend)) as loaded:
             assert not loaded.engine.backend.simulated
             close(loaded.logits(ids(20)), full_pass(model, ids(20)), 0.1)
+
+
+def test_a_tied_table_whose_rows_are_sensitive_keeps_its_head_in_int8(tmp_path, prepare):
+    model = models.decoder(width=64, layers=1, tie_head=True, vocab_size=400)
+    with torch.no_grad():  # Sharp attention amplifies the error of its input.
+        model.layers[0].attention.qkv.weight[:128] *= 6
+    report = export(model, path := tmp_path / "b", "int8")
+    assert any("a second table" in note for note in report.notes)
+    assert [x.dtype for x in graph_of(path).graph.initializers.values() if x.shape == [400, 64]] == [T.INT8] * 2
+    for backend in ("cpu", "cpu with stock kernels"):
+        with load(path, prepare(path, backend)) as loaded:
+            close(loaded.logits(ids(20)), full_pass(model, ids(20)), 0.15)
 
 
 def test_a_narrow_miss_gets_a_second_attempt_and_a_wide_one_none(tmp_path):
