@@ -56,7 +56,7 @@ class Quantizer:
         self._chosen, self._waiting = dict[Matrix, _Choice](), list(matrices)
         self._rows: dict[Matrix, Matrix] = {}
         """For a tied table, its lookups. They can be widened apart from the head, which every token reads whole."""
-        self._spared, self._spared_part = _spared(matrices, draft.manifest.stages, scheme)
+        self._spared, self._spared_layers = _spared(matrices, draft.manifest.stages, scheme)
 
     def round(self, moments: dict[Key, Moments] | None = None) -> None:
         """The matrices whose inputs these are. Without any, all that are left."""
@@ -97,7 +97,8 @@ class Quantizer:
         notes[0] += f"; loss on held-out calibration data {loss.mean:.2g}, budget {budget.mean:.2g}"
         notes[0] += f"; other choices {loss.misses:.1%}, budget {budget.misses:.1%}" * bool(loss.misses)
         if self._spared:
-            notes.append(f"{self._spared_part} kept wider than {self._scheme.precision}")
+            first = f"{self._spared_layers} layers are" if self._spared_layers > 1 else "layer is"
+            notes.append(f"the first {first} kept wider than {self._scheme.precision}")
         if math.isfinite(budget.worst):
             notes[0] += f"; at its worst positions {loss.worst**0.5:.2g}, budget {budget.worst**0.5:.2g}"
         return notes
@@ -162,21 +163,16 @@ def _twin(node: ir.Node, values: dict[str, ir.Value]) -> ir.Node:
     return twin
 
 
-def _spared(matrices: list[Matrix], stages: list[StageSpec], scheme: Scheme) -> tuple[list[Matrix], str]:
-    """Every later layer amplifies an early error, above all after an unusual first token, which a mean hardly shows."""
-    layers = [stage.layer for stage in stages if stage.layer is not None]
-    first = [stage for stage in stages if stage.layer == 0]
-    if scheme.careful:
-        count = math.ceil(_CAREFUL_LAYERS * (max(layers, default=0) + 1))
-        early = [stage for stage in stages if stage.layer is not None and stage.layer < count]
-        return before(matrices, early), f"the first {count} layers are" if count > 1 else "the first layer is"
-    if scheme.compensates:
-        found, part = before(matrices, first), "the first layer is"
-    else:
-        mixing = [stage for stage in first if stage.stage in ("attention", "recurrence") and scheme.on_integer_kernels]
-        found, part = before(matrices, mixing), f"the first {mixing[0].stage if mixing else ''} is"
+def _spared(matrices: list[Matrix], stages: list[StageSpec], scheme: Scheme) -> tuple[list[Matrix], int]:
+    """The first layers' matrices, and how many layers those are.
+
+    Every later layer amplifies their error, above all after an unusual first token, which a mean hardly shows.
+    """
+    depth = 1 + max((stage.layer or 0 for stage in stages), default=0)
+    layers = math.ceil(_CAREFUL_LAYERS * depth) if scheme.careful else 1
+    found = before(matrices, [stage for stage in stages if stage.layer is not None and stage.layer < layers])
     small = sum(x.size for x in found) <= _MOST_SPARED * sum(x.size for x in matrices if not x.lookups)
-    return found if small else [], part
+    return found if scheme.careful or (small and (scheme.compensates or scheme.on_integer_kernels)) else [], layers
 
 
 def _costliest(costs: dict[Matrix, np.ndarray], used: np.ndarray, extra_bytes: dict[Matrix, float]) -> list[Matrix]:
