@@ -233,7 +233,7 @@ class Loops(TorchFunctionMode):
         dim %= result.dim()
         sizes = [x.shape[dim] for x in tensors if x.dim() == result.dim()]
         if len(tensors) == len(sizes) == 2 and all(type(size) is int for size in sizes) and sizes[0] >= sizes[1] == 1:
-            _, parts, axis = loop.grown.get(id(tensors[0]), (None, [tensors[0]], dim))
+            parts, axis = loop.grown.get(id(tensors[0]), (result, [tensors[0]], dim))[1:]
             if axis == dim and len(parts) == loop.token:
                 loop.grown[id(result)] = result, [*parts, tensors[1]], dim
 

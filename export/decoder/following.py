@@ -46,7 +46,7 @@ def _products(program: Program) -> dict[Product, fx.Node]:
     """Those of each token by weights that no other one uses. A view of a weight is left out."""
     found: list[tuple[Product, fx.Node]] = []
     for node in (node for node in program.nodes if name_of(node) in _WEIGHT_AT):
-        if (weight := program.constants.get(node.args[_WEIGHT_AT[name_of(node)]])) is not None:  # type: ignore[arg-type]
+        if (weight := program.constants.get(node.args[_WEIGHT_AT[name_of(node)]])) is not None:
             found.append(((weight.data_ptr(), weight.numel(), len(node.all_input_nodes) > 2), node))
     uses, length = Counter(product[0] for product, _ in found), program.inputs[0].meta["val"].shape[1]
     return {

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from mdha._scratch import spilled
 from mdha.errors import InputError
 from mdha.runtime.backends.base import Arrays, Bindings
 from mdha.runtime.bundle.files import Bundle
-from mdha.runtime.parity.cases import Case, shares_done
+from mdha.runtime.parity.cases import Case, Row, shares_done
 from mdha.runtime.parity.metrics import logit_divergences, logit_errors, squared_error, tensor_error
 from mdha.runtime.parity.parts import CanonicalPart, Part, Tape, as_inputs, each_part, parts_of
 from mdha.runtime.parity.tolerances import tolerances_of
@@ -31,7 +32,7 @@ Key = tuple[str, str]
 """A graph's name, and a tensor's name in it."""
 
 _BRIEF_TOKENS, _BRIEF_WORK = (8, 96), 2**35  # Each matrix costs a pass, so a large model gets fewer tokens.
-_WORST_SHARE = 0.01
+_WORST_SHARE, _BATCH_TOKENS = 0.01, 320
 
 
 class _Watched(CanonicalPart):
@@ -58,13 +59,20 @@ class _Watched(CanonicalPart):
             results = self.run("model", case.inputs)
             yield from (results[spec.name] for spec in self.manifest.graphs["model"].outputs)
             return
-        with closing(Pool(self, slots=1)) as pool:
-            for row in case.rows:
-                slot, tokens = pool.acquire(row.source), row.tokens[:-1]
-                for start in range(0, len(tokens), pool.max_chunk):
-                    chunk = tokens[start : start + pool.max_chunk]
-                    yield pool.step([slot], [chunk], [len(chunk)])[0]["logits"]
-                pool.release(slot)
+        for rows in _batches(case.rows, self.manifest.limits.max_batch):
+            with closing(Pool(self, slots=len(rows))) as pool:
+                slots = [pool.acquire(row.source) for row in rows]
+                for start in range(0, len(rows[0].tokens) - 1, pool.max_chunk):
+                    chunks = [row.tokens[:-1][start : start + pool.max_chunk] for row in rows]
+                    yield from (x["logits"] for x in pool.step(slots, chunks, list(map(len, chunks))))
+
+
+def _batches(rows: list[Row], most: int) -> Iterator[list[Row]]:
+    """Short rows share a pass over the weights. Only those of one length do, as padding would count as data."""
+    for length, alike in groupby(rows, lambda row: len(row.tokens)):
+        waiting = iter(alike)
+        while batch := list(islice(waiting, max(1, min(most, _BATCH_TOKENS // length)))):
+            yield batch
 
 
 def activation_statistics(
