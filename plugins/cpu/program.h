@@ -47,7 +47,8 @@ typedef struct {
 typedef struct {
   const Step* steps;
   int64_t count, rows, phase, tasks;
-  int64_t parts, spans, queries;  // Attention: the tasks for each block, and the room for their partial results.
+  int64_t parts;           // The tasks for each block of attention, or for each panel of a matrix.
+  int64_t spans, queries;  // The room for attention's partial results.
   int64_t first_task, phase_tasks, next_phase;
 } Stage;
 

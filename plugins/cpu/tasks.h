@@ -2,7 +2,7 @@
 #pragma once
 #include "program.h"
 
-enum { TASK_BYTES = 1 << 19, TASK_ROWS = 8, SPAN = 128, BLOCK = 72, MAX_SPLIT_BLOCKS = 64, STATE_COLUMNS = 256 };
+enum { TASK_BYTES = 1 << 19, TASK_ROWS = 8, STREAMED_ROWS = 32, SPAN = 128, BLOCK = 72, MAX_SPLIT_BLOCKS = 64, STATE_COLUMNS = 256 };
 
 // The first of `total` things that falls to `task`. The early tasks get the spare ones.
 static inline int64_t share(int64_t total, int64_t tasks, int64_t task) { return PARTS(total * task, tasks); }
@@ -31,6 +31,18 @@ static inline int64_t input_bytes(const Matrix* m) { return m->bits >= 16 ? m->i
 
 // The columns of one result of a MATMUL or a CONVOLUTION, or of one expert's.
 static inline int64_t columns_of(const Step* step) { return step->y.width / (step->kind == EXPERTS ? step->b.width : 1); }
+
+// One task of such a step. Its rows start where a thread's share of the steps that work a row at a time does.
+typedef struct {
+  int64_t first_row, rows, first_panel, stop_panel;
+} Piece;
+
+static inline Piece piece_of(const Stage* stage, int64_t task) {
+  const int64_t across = stage->tasks / stage->parts, panels = PARTS(columns_of(stage->steps), PANEL);
+  const int64_t row_tasks = PARTS(stage->rows, TASK_ROWS), first = share(row_tasks, stage->parts, task / across) * TASK_ROWS;
+  const int64_t stop = LEAST(stage->rows, share(row_tasks, stage->parts, task / across + 1) * TASK_ROWS);
+  return (Piece){first, stop - first, share(panels, across, task % across), share(panels, across, task % across + 1)};
+}
 
 // A RECURRENCE has so many tasks for each head of each segment.
 static inline int64_t state_parts(const Step* step) { return PARTS(step->y.width / step->numbers[0], STATE_COLUMNS); }

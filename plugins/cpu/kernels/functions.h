@@ -2,6 +2,13 @@
 #pragma once
 #include <math.h>
 
+// Runs a block for the vector at each `i`. `left` is a constant for all but a last, partial one, so those need no mask.
+#define EACH_VECTOR(size, ...)                                                            \
+  for (int64_t i = 0, all = (size); i < all; i = all) {                                   \
+    for (const int64_t left = LANES; i + LANES <= all; i += LANES) { __VA_ARGS__ }        \
+    for (const int64_t left = all - i; i < all; i = all) { __VA_ARGS__ }                  \
+  }
+
 // e^x as *power * (1 + the result), for x from -87 to 88.
 INLINE Floats reduced_exponential(Floats x, Floats* power) {
   const Floats rounder = splat(0x1.8p23f + 127), shifted = multiply_add(x, splat(1.44269504f), rounder);

@@ -19,11 +19,10 @@ TARGETED void KERNELS(const Run* run, const Stage* stage, int64_t task, int64_t 
   } else if (step->kind == RECURRENCE) {
     recur(run, step, task);
   } else {
-    const int64_t panels = PARTS(columns_of(step), PANEL);
-    const int64_t first = share(panels, stage->tasks, task), stop = share(panels, stage->tasks, task + 1);
-    if (step->kind == MATMUL) matmul(run, step, stage->rows, first, stop);
-    if (step->kind == EXPERTS) multiply_by_experts(run, step, stage->rows, first, stop);
+    const Piece piece = piece_of(stage, task);
+    if (step->kind == MATMUL) matmul(run, step, piece);
+    if (step->kind == EXPERTS) multiply_by_experts(run, step, stage->rows, piece.first_panel, piece.stop_panel);
     // After a matmul, these columns are still in this thread's cache.
-    if (step->c.width) convolve(run, step, first * PANEL, LEAST(stop * PANEL, step->y.width));
+    if (step->c.width) convolve(run, step, piece.first_panel * PANEL, LEAST(piece.stop_panel * PANEL, step->y.width));
   }
 }

@@ -1,6 +1,7 @@
 // MATMUL: y = x times the packed matrix a, plus the bias b. For int8 and int4 weights, x is a result of QUANTIZE.
 #pragma once
 #include "fetching.h"
+#include "functions.h"
 
 // A quantised row is its padded groups of int8, and then one of these for each.
 typedef struct {
@@ -77,11 +78,12 @@ INLINE void add_products(Ints sums[][4], const uint8_t* codes, const char* x, in
 }
 
 INLINE void store_totals(const Matmul* p, int64_t panel, int64_t row, int64_t rows, float totals[][PANEL]) {
-  for (int64_t at = 0, column = panel * PANEL; at < PANEL && column < p->columns; at += LANES, column += LANES) {
-    const Floats bias = p->bias ? load_first(p->bias + column, p->columns - column) : splat(0);
-    for (int r = 0; r < rows; ++r)
-      store_first(p->y + (row + r) * p->y_stride + column, add(load(totals[r] + at), bias), p->columns - column);
-  }
+  const int64_t stride = p->y_stride;
+  float* y = p->y + row * stride + panel * PANEL;
+  EACH_VECTOR(LEAST(PANEL, p->columns - panel * PANEL), {
+    const Floats bias = p->bias ? load_first(p->bias + panel * PANEL + i, left) : splat(0);
+    for (int r = 0; r < rows; ++r) store_first(y + r * stride + i, add(load(totals[r] + i), bias), left);
+  })
 }
 
 #define EACH_SUM UNROLLED for (int r = 0; r < rows; ++r) UNROLLED for (int v = 0; v < vectors; ++v)
@@ -157,11 +159,13 @@ KERNEL void multiply_panels(const Matmul p, int64_t rows, int64_t first_panel, i
 #endif
   const int floats = p.m.bits >= 16;
   const int64_t height = floats ? FLOAT_ROWS : INTEGER_ROWS, depth = floats ? FLOAT_DEPTH : p.m.inputs, tiles = PARTS(rows, height);
+  // With many rows a task has one panel, and its thread goes on to the next.
+  const int64_t from = rows > STREAMED_ROWS ? 0 : first_panel, to = rows > STREAMED_ROWS ? PARTS(p.columns, PANEL) : stop_panel;
   for (int64_t panel = first_panel; panel < stop_panel; ++panel)
     for (int64_t start = 0; start < p.m.inputs; start += depth) {
       const uint8_t* weights = p.m.data + panel * p.m.panel_bytes + start * PANEL * p.m.bits / 8;
       const int64_t bytes = floats ? LEAST(depth, p.m.inputs - start) * PANEL * p.m.bits / 8 : p.m.panel_bytes;
-      const int first = panel == first_panel && !start, last = panel + 1 == stop_panel && start + depth >= p.m.inputs;
+      const int first = panel == from && !start, last = panel + 1 == to && start + depth >= p.m.inputs;
       for (int64_t tile = 0, row = 0; tile < tiles; ++tile, row += height) {
         const Fetch fetch = plan_fetch(tile, tiles, weights, bytes, first, last);
         if (floats) BY_ROWS(float_tile, LEAST(rows - row, height))(&p, panel, row, start, fetch);
@@ -170,10 +174,10 @@ KERNEL void multiply_panels(const Matmul p, int64_t rows, int64_t first_panel, i
     }
 }
 
-INLINE void matmul(const Run* run, const Step* step, int64_t rows, int64_t first_panel, int64_t stop_panel) {
-  const Matmul p = {matrix_of(run, step), row_of(run, step->x, 0, 0), row_of(run, step->b, 0, 0), row_of(run, step->y, 0, 0),
-                    run->buffers[step->x.buffer].row_bytes, stride_of(run, step->y), step->y.width};
-  multiply_panels(p, rows, first_panel, stop_panel);
+INLINE void matmul(const Run* run, const Step* step, Piece piece) {
+  const Matmul p = {matrix_of(run, step), row_of(run, step->x, piece.first_row, 0), row_of(run, step->b, 0, 0),
+                    row_of(run, step->y, piece.first_row, 0), run->buffers[step->x.buffer].row_bytes, stride_of(run, step->y), step->y.width};
+  multiply_panels(p, piece.rows, piece.first_panel, piece.stop_panel);
 }
 
 // QUANTIZE: y is x rounded to int8 group by group. The numbers are those of the matrix that it is for.
@@ -183,16 +187,17 @@ KERNEL void quantize(const Run* run, const Step* step, const float* x, int8_t* y
   for (int64_t left = m.inputs; left > 0; left -= m.group, x += m.group, y += m.padded_group, ++group) {
     const int64_t count = LEAST(left, m.group);
     Floats peak = splat(1e-30f), sum = splat(0);
-    for (int64_t i = 0; i < count; i += LANES) {
-      const Floats part = load_first(x + i, count - i);
+    EACH_VECTOR(count, {
+      const Floats part = load_first(x + i, left);
       peak = maximum(absolute(part), peak), sum = multiply_add(part, splat(0), sum);  // NaN must stay NaN.
-    }
+    })
     const float largest = greatest_of(peak);
     const Floats factor = splat(127 / largest);
-    for (int64_t i = 0; i < m.padded_group; i += LANES) {
-      const Ints codes = to_ints(multiply(load_first(x + i, count - i), factor));
+    EACH_VECTOR(count, {
+      const Ints codes = to_ints(multiply(load_first(x + i, left), factor));
       store_bytes(y + i, codes), sum = add(sum, to_floats(codes));
-    }
+    })
+    for (int64_t i = PARTS(count, LANES) * LANES; i < m.padded_group; i += LANES) store_bytes(y + i, splat_int(0));
     const float total = sum_of(sum);
     *group = total == total ? (Group){largest / 127, -(int32_t)total * (1 << (m.bits - 1))} : (Group){total, 0};
   }

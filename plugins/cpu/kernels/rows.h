@@ -4,11 +4,9 @@
 #include "functions.h"
 #include "matmul.h"
 
-#define EACH_VECTOR(size) for (int64_t i = 0, left = (size); left > 0; i += LANES, left -= LANES)
-
 INLINE float total_of(const float* x, int64_t size) {
   Floats sum = splat(0);
-  EACH_VECTOR(size) sum = add(sum, load_first(x + i, left));
+  EACH_VECTOR(size, sum = add(sum, load_first(x + i, left));)
   return sum_of(sum);
 }
 
@@ -18,16 +16,16 @@ KERNEL void normalise(const Step* step, const float* x, const float* weight, con
   for (int64_t at = 0; at < step->y.width; at += size) {
     const Floats mean = splat(step->numbers[1] ? total_of(x + at, size) / size : 0);
     Floats sum = splat(0);
-    EACH_VECTOR(size) {
+    EACH_VECTOR(size, {
       Floats centred = subtract(load_first(x + at + i, left), mean);
       if (left < LANES) centred = if_less(lane_numbers(), splat(left), centred, splat(0));
       sum = multiply_add(centred, centred, sum);
-    }
+    })
     const Floats scale = splat(1 / __builtin_sqrtf(sum_of(sum) / size + step->factors[0]));
-    EACH_VECTOR(size) {
+    EACH_VECTOR(size, {
       const Floats result = multiply(multiply(subtract(load_first(x + at + i, left), mean), scale), load_first(weight + at + i, left));
       store_first(y + at + i, bias ? add(result, load_first(bias + at + i, left)) : result, left);
-    }
+    })
   }
 }
 
@@ -36,16 +34,16 @@ KERNEL void normalise(const Step* step, const float* x, const float* weight, con
 KERNEL void rotate(const Step* step, const float* x, const float* cos, const float* sin, float* y) {
   const int64_t size = step->numbers[0], rotated = step->numbers[1], half = rotated / 2;
   for (const float* end = x + step->y.width; x < end; x += size, y += size) {
-    if (step->numbers[2]) EACH_VECTOR(rotated) {
+    if (step->numbers[2]) EACH_VECTOR(rotated, {
         const Floats pairs = load_first(x + i, left), turned = multiply(swap_neighbours(pairs), load_first(sin + i, left));
         store_first(y + i, multiply_add(pairs, load_first(cos + i, left), turned), left);
-      }
-    else EACH_VECTOR(half) {
+      })
+    else EACH_VECTOR(half, {
         const Floats first = load_first(x + i, left), second = load_first(x + half + i, left);
         const Floats c = load_first(cos + i, left), s = load_first(sin + i, left);
         store_first(y + i, multiply_add(first, c, negate(multiply(second, s))), left);
         store_first(y + half + i, multiply_add(second, c, multiply(first, s)), left);
-      }
+      })
     if (rotated < size) memcpy(y + rotated, x + rotated, (size - rotated) * sizeof *y);
   }
 }
@@ -55,10 +53,10 @@ KERNEL void combine(const Step* step, const float* x, const float* other, float*
   const int64_t size = step->numbers[0], x_narrow = step->x.width < step->y.width, a_narrow = step->a.width < step->y.width;
 #define COMBINE(kind, result)                                                                                \
   case kind:                                                                                                 \
-    EACH_VECTOR(size) {                                                                                      \
+    EACH_VECTOR(size, {                                                                                      \
       const Floats a = x_narrow ? splat(*x) : load_first(x + i, left), b = a_narrow ? splat(*other) : load_first(other + i, left); \
       store_first(y + i, result, left);                                                                      \
-    }                                                                                                        \
+    })                                                                                                       \
     break;
   for (const float* end = y + step->y.width; y < end; y += size, x += x_narrow ? 1 : size, other += a_narrow ? 1 : size)
     switch (step->kind) {
@@ -76,10 +74,10 @@ INLINE Floats square(Floats x) { return multiply(x, x); }
 KERNEL void apply(const Step* step, const float* x, float* y) {
 #define APPLY(kind, result)                       \
   case kind:                                      \
-    EACH_VECTOR(step->y.width) {                  \
+    EACH_VECTOR(step->y.width, {                  \
       const Floats a = load_first(x + i, left);   \
       store_first(y + i, result, left);           \
-    }                                             \
+    })                                            \
     break;
   switch (step->kind) {
     APPLY(SQRT, square_root(a))
