@@ -36,6 +36,7 @@ _MOST_SPARED, _CAREFUL_LAYERS = 1 / 16, 1 / 8  # Of the weights, and of the laye
 # A worst case does not shrink in proportion, so it is measured again often. Least of all where inputs are clipped.
 _STRIDE, _CLIPPED_STRIDE = Loss(math.inf, 2, 2), Loss(math.inf, 1.3, 2)
 _AIM = 0.95  # Of the budget. Falling just short of it would cost another pass.
+_OVERSHOT, _HALVINGS = 0.5, 3  # Below this share of the budget, the last matrices to be widened may not all need it.
 
 
 @dataclass
@@ -74,23 +75,11 @@ class Quantizer:
 
     def widen(self, held_out: list[Case], budget: Loss, progress: Progress) -> list[str]:
         """Widens the matrices that cost the most quality per byte until the loss is within `budget`. Returns notes."""
-        chosen, costs, widened = self._chosen, dict[Matrix, np.ndarray](), list[Matrix]()
-        self._rows = {x: x.lookups_alone() for x in chosen if x.lookups and x.products}
-        chosen |= {rows: chosen[tied] for tied, rows in self._rows.items()}
-        trial, stride = self._trial(held_out, progress), _CLIPPED_STRIDE if self._scheme.rounds_activations else _STRIDE
-        while True:
-            loss = trial.loss(self._replaced(chosen))
-            used = np.divide(loss, np.maximum(budget, _LEAST))
-            if used.max() <= 1 or not chosen:
-                break
-            unmeasured = [matrix for matrix in chosen if matrix not in costs]
-            found = trial.costs([self._replaced([matrix]) for matrix in unmeasured])
-            costs |= {matrix: np.maximum(cost, _LEAST) for matrix, cost in zip(unmeasured, found, strict=True)}
-            sizes, known = {matrix: self._extra_bytes(matrix) for matrix in costs}, len(widened)
-            for matrix in _costliest(costs, np.minimum(used / _AIM, stride), sizes):
-                widened += self._widen(matrix)
-            costs = {x: cost for x, cost in costs.items() if x not in widened[known:]}
+        self._rows = {x: x.lookups_alone() for x in self._chosen if x.lookups and x.products}
+        self._chosen |= {rows: self._chosen[tied] for tied, rows in self._rows.items()}
+        loss, widened = self._fit(self._trial(held_out, progress), budget)
 
+        chosen = self._chosen
         notes = _notes(self._matrices, chosen, widened, self._scheme)
         finer = [x.name.removesuffix(".weight") for x, rows in self._rows.items() if x in chosen and rows not in chosen]
         notes += [f"a second table holds what rounding takes from the rows of {name}" for name in finer]
@@ -103,10 +92,38 @@ class Quantizer:
             notes[0] += f"; at its worst positions {loss.worst**0.5:.2g}, budget {budget.worst**0.5:.2g}"
         return notes
 
-    def _widen(self, matrix: Matrix) -> list[Matrix]:
+    def _fit(self, trial: Trial, budget: Loss) -> tuple[Loss, list[Matrix]]:
+        """The loss that is left, and the matrices that were widened for it."""
+
+        def used(loss: Loss) -> np.ndarray:
+            return np.asarray(np.divide(loss, np.maximum(budget, _LEAST)))
+
+        stride = _CLIPPED_STRIDE if self._scheme.rounds_activations else _STRIDE
+        costs, widened, loss = dict[Matrix, np.ndarray](), list[Matrix](), trial.loss(self._replaced(self._chosen))
+        while used(loss).max() > 1 and self._chosen:
+            unmeasured = [matrix for matrix in self._chosen if matrix not in costs]
+            found = trial.costs([self._replaced([matrix]) for matrix in unmeasured])
+            costs |= {matrix: np.maximum(cost, _LEAST) for matrix, cost in zip(unmeasured, found, strict=True)}
+            sizes, narrow = {matrix: self._extra_bytes(matrix) for matrix in costs}, dict(self._chosen)
+            wanted = _costliest(costs, np.minimum(used(loss) / _AIM, stride), sizes)
+            changed, loss = self._widen(wanted), trial.loss(self._replaced(self._chosen))
+            for _ in range(_HALVINGS):
+                if used(loss).max() > _OVERSHOT or len(wanted) == 1:
+                    break
+                wide, self._chosen, wanted = self._chosen, dict(narrow), wanted[: len(wanted) // 2]
+                fewer, with_fewer = self._widen(wanted), trial.loss(self._replaced(self._chosen))
+                if used(with_fewer).max() > 1:
+                    self._chosen = wide
+                    break
+                changed, loss = fewer, with_fewer
+            widened += changed
+            costs = {x: cost for x, cost in costs.items() if x not in changed}
+        return loss, widened
+
+    def _widen(self, matrices: list[Matrix]) -> list[Matrix]:
         """Returns all that it changed."""
-        changed = [x for x in (matrix, self._rows.get(matrix)) if x and x in self._chosen]
-        for each in changed:
+        changed = [x for matrix in matrices for x in (matrix, self._rows.get(matrix)) if x and x in self._chosen]
+        for each in dict.fromkeys(changed):
             self._choose(each, self._chosen[each].wider)
         return changed
 

@@ -32,17 +32,19 @@ KERNEL void convolve(const Run* run, const Step* step, int64_t start, int64_t st
     }
     for (int64_t t = s->count - 1; t >= 0; --t) {  // The last row comes first, so y may be x.
       float* y = row_of(run, step->y, s->offset + t, 0);
+      const float* read[taps];
+      for (int64_t tap = 0; tap < taps; ++tap) read[tap] = history_row(&h, t + tap);
       for (int64_t i = start, live; i < stop; i += live) {
         const float* weights = packed + i / PANEL * (depth + 1) * PANEL + i % PANEL;
         Floats sum;
         if (inputs == 1 && outputs == 1) {
           live = LEAST(LANES, stop - i), sum = load(weights + depth * PANEL);
           for (int64_t tap = 0; tap < taps; ++tap)
-            sum = multiply_add(load_first(history_row(&h, t + tap) + i, live), load(weights + tap * PANEL), sum);
+            sum = multiply_add(load_first(read[tap] + i, live), load(weights + tap * PANEL), sum);
         } else {  // The lanes are outputs of one group and one panel.
           live = LEAST(LEAST(LANES, outputs - i % outputs), PANEL - i % PANEL), sum = load_first(weights + depth * PANEL, live);
           for (int64_t tap = 0; tap < taps; ++tap) {
-            const float* from = history_row(&h, t + tap) + i / outputs * inputs;
+            const float* from = read[tap] + i / outputs * inputs;
             for (int64_t k = 0; k < inputs; ++k, weights += PANEL) sum = multiply_add(splat(from[k]), load_first(weights, live), sum);
           }
         }

@@ -9,7 +9,7 @@ typedef struct {
   __m256i low, high;
 } Ints;
 
-enum { FLOAT_ROWS = 6, FLOAT_DEPTH = 64, INTEGER_ROWS = VNNI ? 6 : 4 };
+enum { FLOAT_ROWS = 6, FLOAT_DEPTH = 64, INTEGER_ROWS = VNNI ? 6 : 4, STATE_VECTORS = 2 };
 #define FLOAT_VECTORS(rows) ((rows) == 1 ? 4 : (rows) == 2 ? 2 : 1)
 #define INTEGER_VECTORS(rows) ((rows) == 1 ? 4 : (rows) == 2 ? 2 : 1)
 
@@ -41,6 +41,7 @@ INLINE void store_first(float* y, Floats x, int64_t count) {
   if (__builtin_expect(count >= 16, 1)) store(y, x);
   else _mm256_maskstore_ps(y, first_lanes(count), x.low), _mm256_maskstore_ps(y + 8, first_lanes(count - 8), x.high);
 }
+INLINE void store_past_caches(float* y, Floats x) { _mm256_stream_ps(y, x.low), _mm256_stream_ps(y + 8, x.high); }
 INLINE void store_halves(void* y, Floats x) {
   _mm_storeu_si128(y, _mm256_cvtps_ph(x.low, _MM_FROUND_TO_NEAREST_INT));
   _mm_storeu_si128((__m128i*)y + 1, _mm256_cvtps_ph(x.high, _MM_FROUND_TO_NEAREST_INT));

@@ -6,7 +6,7 @@ typedef __m512 Floats;
 typedef __m512i Ints;
 
 // How many rows a tile has, and how many vectors of columns then fit the registers.
-enum { FLOAT_ROWS = 6, FLOAT_DEPTH = 192, INTEGER_ROWS = VNNI ? 6 : 4 };
+enum { FLOAT_ROWS = 6, FLOAT_DEPTH = 192, INTEGER_ROWS = VNNI ? 6 : 4, STATE_VECTORS = 4 };
 #define FLOAT_VECTORS(rows) 4
 #define INTEGER_VECTORS(rows) 4
 
@@ -21,6 +21,7 @@ INLINE Floats load_first_halves(const void* x, int64_t count) {
 }
 INLINE void store(float* y, Floats x) { _mm512_storeu_ps(y, x); }
 INLINE void store_first(float* y, Floats x, int64_t count) { _mm512_mask_storeu_ps(y, first_lanes(count), x); }
+INLINE void store_past_caches(float* y, Floats x) { _mm512_stream_ps(y, x); }  // To a whole cache line.
 INLINE void store_halves(void* y, Floats x) { _mm256_storeu_si256(y, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
 INLINE Floats add(Floats a, Floats b) { return _mm512_add_ps(a, b); }

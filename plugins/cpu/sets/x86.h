@@ -21,6 +21,9 @@ INLINE unsigned flush_denormals(void) {
 }
 INLINE void restore_denormals(unsigned mode) { _mm_setcsr(mode); }
 
+// Other threads see what `store_past_caches` wrote only after this.
+INLINE void finish_stores(void) { _mm_sfence(); }
+
 #define FOLD(kind, low, high)                                                                   \
   const __m256 eight = _mm256_##kind##_ps(low, high);                                           \
   __m128 four = _mm_##kind##_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1)); \

@@ -18,14 +18,14 @@ KEY, VALUE = 5, 40  # Neither fills a whole number of vectors.
 class Recurrent(nn.Module):
     """Primer's convolution in front of `scan(q, k, v, gates, rates)`, with four heads that share two of q and k."""
 
-    def __init__(self, scan, gates, rates):
+    def __init__(self, scan, gates, rates, key=KEY, value=VALUE):
         super().__init__()
-        self.scan, self.sizes, width = scan, [2 * KEY, 2 * KEY, 4 * VALUE], 4 * KEY + 4 * VALUE
+        self.scan, self.sizes, width = scan, [2 * key, 2 * key, 4 * value], 4 * key + 4 * value
         self.qkv, self.conv = nn.Linear(WIDTH, width), nn.Conv1d(width, width, 4, padding=3, groups=width)
         self.gates, self.rates, self.out = (
             nn.Linear(WIDTH, gates),
             nn.Parameter(torch.ones(rates)),
-            nn.Linear(4 * VALUE, WIDTH),
+            nn.Linear(4 * value, WIDTH),
         )
 
     def forward(self, x):

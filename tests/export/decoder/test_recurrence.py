@@ -71,6 +71,17 @@ def test_its_bits_depend_on_no_chunking_neighbour_fork_thread_or_instruction_set
             assert np.array_equal(scores[3], model.score([tokens])[0]) and np.array_equal(found[-1], found[0])
 
 
+def test_a_large_state_has_the_same_bits_a_token_at_a_time(tmp_path, monkeypatch):
+    """The kernels stream such a state past the caches."""
+    module, tokens = randomised(Stack(Recurrent(hybrids.gated_delta, 8, (1, 4), 32, 128))), ids(9, vocab=VOCAB)
+    export(module, tmp_path / "b", **OPTIONS)
+    for kernels in native.supported_sets():
+        monkeypatch.setenv("MDHA_NATIVE", kernels)
+        with load(tmp_path / "b", "cpu", threads=2) as model, model.sequence() as sequence:
+            close(whole := model.logits(tokens), full_pass(module, tokens))
+            assert np.array_equal([sequence.feed([token]) for token in tokens], whole)
+
+
 @pytest.mark.parametrize("kernels", ["", "0"])
 def test_batching_beams_the_prefix_cache_and_speculation_give_the_lone_answer(made, kernels, monkeypatch):
     monkeypatch.setenv("MDHA_NATIVE", kernels)

@@ -7,6 +7,7 @@ from torch import nn
 
 from mdha import InputError, ParityError
 from mdha.export import assert_parity, build, export
+from mdha.export.quantization import quantize
 from mdha.export.tensorrt.network import parse_graph
 from mdha.runtime import load
 from mdha.runtime.backends.tensorrt.records import read_records
@@ -130,7 +131,10 @@ def test_a_users_masks_and_norms_stay_safe(tmp_path, precision):
     assert len(stored) >= 2 and all(np.isfinite(array_of(value)).all() for value in stored)
 
 
-def test_the_sensitive_matrix_is_found_by_measurement(tmp_path):
+@pytest.mark.parametrize("overshoots", [False, True])
+def test_the_sensitive_matrix_is_found_by_measurement(tmp_path, monkeypatch, overshoots):
+    if overshoots:  # As if the costs said that four matrices must be widened.
+        monkeypatch.setattr(quantize, "_costliest", lambda costs, *_: sorted(costs, key=lambda x: -costs[x][0])[:4])
     model = models.decoder(width=64)
     with torch.no_grad():  # Each block of one matrix gets a huge weight on an input that is always zero.
         model.layers[0].feed_forward.up.bias[::32] = -1e3
