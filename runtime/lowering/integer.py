@@ -59,10 +59,10 @@ def gather_integer_rows(model: ir.Model) -> int:
             op.replace(node, [_packed_rows(op, packed, steps, inputs_of(node)[1], codes.shape[1])])
         else:
             rows, steps = (op("Gather", table, node.inputs[1]) for table in (codes, scales))
+            steps = op("Unsqueeze", steps, [-1])
             if block:
-                steps = op("Gather", steps, np.arange(codes.shape[1]) // block, axis=-1)
-            else:
-                steps = op("Unsqueeze", steps, [-1])
+                spread, padded = op("Mul", steps, np.ones(block, np.float32)), scales.shape[1] * block
+                steps = _joined(op, spread, inputs_of(node)[1], padded, codes.shape[1])
             op.replace(node, [op("Mul", op("Cast", rows, to=ir.DataType.FLOAT), steps)])
         count += 1
     return count
@@ -73,7 +73,11 @@ def _packed_rows(op: Builder, packed: ir.Value, scales: ir.Value, ids: ir.Value,
     assert packed.shape is not None
     rows, steps = (op("Cast", op("Gather", table, ids), to=ir.DataType.FLOAT) for table in (packed, scales))
     blocks = op("Mul", op("Sub", rows, np.float32(128)), op("Unsqueeze", steps, [-1]))
-    padded = packed.shape.numpy()[1] * packed.shape.numpy()[2]
+    return _joined(op, blocks, ids, packed.shape.numpy()[1] * packed.shape.numpy()[2], width)
+
+
+def _joined(op: Builder, blocks: ir.Value, ids: ir.Value, padded: int, width: int) -> ir.Value:
+    """Each id's blocks, as one row without their padding."""
     joined = op("Reshape", blocks, op("Concat", op("Shape", ids), [padded], axis=0), allowzero=1)
     return joined if padded == width else op("Slice", joined, [0], [width], [-1])
 
