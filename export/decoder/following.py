@@ -69,7 +69,9 @@ class _Feeding(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         if func in _HAS_BIAS and len(result) == self._length:
             product = args[-1].data_ptr(), args[-1].numel(), _HAS_BIAS[func]
-            if node := self._awaited.pop(product, None):
+            if (node := self._awaited.pop(product, None)) and node is not self._next:
+                self._awaited.clear()  # The module took another way to an earlier one, and the trace cannot go on.
+            elif node:
                 shape = [n if isinstance(n, int) else self._length for n in node.meta["val"].shape]
                 self._given[node] = result.reshape(shape).clone()  # The module may go on to change it in place.
                 self._advance()

@@ -32,15 +32,15 @@ def probing(
     recurrent = {
         spec.name: term for term, spec in plan.state_of.items() if isinstance(term, Term) and spec.update == "recur"
     }
-    states = {name: list[Tensor]() for name in recurrent}
+    states = {name: dict[int, Tensor]() for name in recurrent}
     readers: dict[Any, list[tuple[str, int]]] = {}
     for name, witnesses in probes.items():
         for index, witness in enumerate(witnesses):
             readers.setdefault(witness.node, []).append((name, index))
 
     def keep(name: str, token: int, state: Tensor | list[Tensor]) -> None:
-        if token + 1 in ends:
-            states[name].append(torch.cat([x.flatten().float() for x in tree_leaves(state)]))
+        if token + 1 in ends and name in states:  # A loop may run again, for what follows it.
+            states[name][token] = torch.cat([x.flatten().float() for x in tree_leaves(state)])
 
     def read(node: Any, value: Tensor) -> None:
         for name, index in readers[node]:
@@ -54,7 +54,8 @@ def probing(
                     operands: list[Any] = [*_operands(plan, term, found), partial(keep, name)]
                     plain_recurrence(*operands)
                 # What `cummax` and its like carry is their result.
-                found = found[[end - 1 for end in ends]] if not states[name] else torch.stack(states.pop(name))
+                kept = list(states.pop(name).values())
+                found = torch.stack(kept) if kept else found[[end - 1 for end in ends]]
             see(name, found)
 
     for name, term in recurrent.items():

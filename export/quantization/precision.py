@@ -93,7 +93,9 @@ def _for_sampling(bundle: Draft, progress: Progress) -> Draft:
         return bundle
     progress("Rounding a copy to sample from", 0, 0)
     copy = replace(
-        bundle, manifest=bundle.manifest.model_copy(update={"precision": "int8"}), models=dict(bundle.models)
+        bundle,
+        manifest=bundle.manifest.model_copy(update={"precision": "int8", "target": "cpu"}),
+        models=dict(bundle.models),
     )
     with _editing(copy) as models:
         quantizer = Quantizer(copy, models, _matrices(models, copy.manifest), Scheme("int8", "cpu"))

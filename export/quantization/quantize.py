@@ -36,6 +36,7 @@ _MOST_SPARED, _CAREFUL_LAYERS = 1 / 16, 1 / 8  # Of the weights, and of the laye
 # A worst case does not shrink in proportion, so it is measured again often. Least of all where inputs are clipped.
 _STRIDE, _CLIPPED_STRIDE = Loss(math.inf, 2, 2), Loss(math.inf, 1.3, 2)
 _AIM = 0.95  # Of the budget. Falling just short of it would cost another pass.
+_LOOKED_UP = 1 / 4  # What a byte counts for in a table that is only looked up in. It takes room, but no time.
 _OVERSHOT, _HALVINGS = 0.5, 3  # Below this share of the budget, the last matrices to be widened may not all need it.
 
 
@@ -139,7 +140,9 @@ class Quantizer:
 
     def _extra_bytes(self, matrix: Matrix) -> float:
         choice = self._chosen[matrix]
-        return matrix.size * ((choice.wider[0].bytes if choice.wider else 2) - choice.format.bytes)
+        floats = 4 if matrix.of_experts and self._scheme.on_integer_kernels else 2
+        extra = matrix.size * ((choice.wider[0].bytes if choice.wider else floats) - choice.format.bytes)
+        return extra if matrix.products else extra * _LOOKED_UP
 
     def _replaced(self, matrices: Collection[Matrix]) -> Weights:
         weights = {(x.graph, x.name): partial(_restored, x, self._chosen[x]) for x in matrices}
@@ -189,6 +192,8 @@ def _spared(matrices: list[Matrix], stages: list[StageSpec], scheme: Scheme) -> 
     layers = math.ceil(_CAREFUL_LAYERS * depth) if scheme.careful else 1
     found = before(matrices, [stage for stage in stages if stage.layer is not None and stage.layer < layers])
     small = sum(x.size for x in found) <= _MOST_SPARED * sum(x.size for x in matrices if not x.lookups)
+    if scheme.on_integer_kernels and scheme.precision == "int8":  # Experts would take four times the room.
+        found = [x for x in found if not x.of_experts]
     return found if scheme.careful or (small and (scheme.compensates or scheme.on_integer_kernels)) else [], layers
 
 
@@ -251,8 +256,8 @@ def _notes(matrices: list[Matrix], chosen: dict[Matrix, _Choice], widened: list[
         notes.append(f"{share:.0%} of the weights outside lookup tables are in {scheme.precision}{inputs}")
     if unfit := [matrix for matrix in matrices if not scheme.formats(matrix)]:
         notes.append(f"kept in fp16, as TensorRT has no {scheme.precision} form for their use or width: {names(unfit)}")
-    if widened:
-        notes.append(f"kept wider, by measurement: {names(widened)}")
+    if listed := names(widened):
+        notes.append(f"kept wider, by measurement: {listed}")
     return notes
 
 

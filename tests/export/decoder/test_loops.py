@@ -36,6 +36,21 @@ def test_a_loop_follows_the_full_pass(names, tmp_path):
     assert operators(tmp_path / "b")["Scan"] >= len(names)
 
 
+def test_a_long_row_whose_loop_is_followed_by_a_product_that_torch_splits(tmp_path):
+    """On a transposed input, torch adds the bias apart. The reference then runs the loop a second time."""
+
+    def layer(x, first, conv, out):
+        x, state, states = first(x), torch.zeros_like(x[:, 0]), []
+        for t in range(x.shape[1]):
+            states.append(state := torch.tanh(0.5 * state + x[:, t]))
+        return out(conv(nn.functional.pad(torch.stack(states, 1).mT, (2, 0))).mT)
+
+    def parts():
+        return nn.Linear(WIDTH, WIDTH), nn.Conv1d(WIDTH, WIDTH, 3, groups=WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    check(stack([lambda: Apply(layer, *parts())] * 2), tmp_path / "b", max_length=96)
+
+
 def test_running_sums_are_recurrences_on_the_tuned_kernels(tmp_path):
     assert check(stack(SUMS.values()), tmp_path / "b")["fused recurrences"] == 4
 
