@@ -17,21 +17,23 @@ class _Stage:
     """The latest report. Each change is one assignment, as another thread reads it."""
 
     def __init__(self) -> None:
-        self.latest = "", 0, 0, time.monotonic()
+        self.latest = "", 0, 0, time.monotonic(), time.monotonic()
 
     def update(self, description: str, done: int, total: int) -> bool:
         """Returns whether a new stage has begun. One that goes on may change its text, as to show a loss."""
-        before, was_done, was_total, began = self.latest
+        (before, was_done, was_total, began, advanced), now = self.latest, time.monotonic()
         new = done < was_done or total != was_total or (description != before and done == was_done)
-        self.latest = description, done, total, time.monotonic() if new else began
+        self.latest = description, done, total, now if new else began, now if new or done > was_done else advanced
         return new
 
     def timing(self) -> str:
-        _, done, total, began = self.latest
+        """The time left runs down during a long piece of work, at the pace of those before it."""
+        _, done, total, began, advanced = self.latest
         spent = time.monotonic() - began
         if not (done and total):
             return f"{_clock(spent)} so far"
-        return f"{done / total:.0%}, about {_clock(spent * (total - done) / done)} left"
+        left = (advanced - began) * total / done - spent
+        return f"{done / total:.0%}, " + (f"about {_clock(left)} left" if left >= 0 else f"{_clock(spent)} so far")
 
 
 def _clock(seconds: float) -> str:
@@ -85,7 +87,7 @@ def _bar(stream: TextIO, stage: _Stage) -> Iterator[Progress]:
     from rich.text import Text
 
     def row() -> Table:
-        table, (description, done, total, _) = Table.grid(padding=1), stage.latest
+        table, (description, done, total, *_) = Table.grid(padding=1), stage.latest
         table.add_row(Text(description or "Starting"), ProgressBar(total or None, done, 30), stage.timing())
         return table
 

@@ -35,6 +35,16 @@ def test_a_pipe_gets_each_stage_once_and_the_time_left_while_one_lasts(monkeypat
     assert [line for line in lines if ":" not in line] == ["Tracing\n", "Training, loss 2\n"]
 
 
+def test_the_time_left_runs_down_during_a_long_piece_of_work(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    stage, shown = progress._Stage(), []
+    for now[0], done in ((0, 0), (30, 1), (90, 1), (150, 1)):
+        stage.update("Running", done, 4)
+        shown.append(stage.timing())
+    assert shown[1:] == ["25%, about 01:30 left", "25%, about 00:30 left", "25%, 02:30 so far"]
+
+
 def test_tracing_is_reported_as_tracing(tmp_path, monkeypatch):
     stages = []
 
