@@ -36,7 +36,7 @@ def condition_inputs(
         key = group[0].graph, x.name or ""
         if x.name not in stages and (norm := _own_norm(x, group)):
             _in_the_norm(norm, group, moments[key], scheme)
-        elif scheme.on_integer_kernels:
+        elif scheme.on_integer_kernels and scheme.precision == "int8":  # GPTQ gains nothing by it.
             smoothed = _in_operators(x, group, moments[key], scheme)
             moments[key[0], smoothed.name or ""] = moments.pop(key)
 
