@@ -133,8 +133,9 @@ def test_a_users_masks_and_norms_stay_safe(tmp_path, precision):
 
 @pytest.mark.parametrize("overshoots", [False, True])
 def test_the_sensitive_matrix_is_found_by_measurement(tmp_path, monkeypatch, overshoots):
-    if overshoots:  # As if the costs said that four matrices must be widened.
-        monkeypatch.setattr(quantize, "_costliest", lambda costs, *_: sorted(costs, key=lambda x: -costs[x][0])[:4])
+    if overshoots:  # The matrix goes to int8, and then to floats. As if the costs then said that three others must too.
+        counts = iter([1, 4])
+        monkeypatch.setattr(quantize, "_costliest", lambda x, *_: sorted(x, key=lambda m: -x[m][0])[: next(counts)])
     model = models.decoder(width=64)
     with torch.no_grad():  # Each block of one matrix gets a huge weight on an input that is always zero.
         model.layers[0].feed_forward.up.bias[::32] = -1e3
